@@ -1,0 +1,40 @@
+"""Bit-exact emulation of low-precision accelerators, and a test harness for their compilers.
+
+The names in `__all__` are the public surface; every other module is private. They load on first
+use, so that `fakelowp --help` and other people's pytest runs do not pay for NumPy or LLVM.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "1.0.0"
+
+_HOMES = {
+    "Backend": "fakelowp.backends.protocol",
+    "Error": "fakelowp.errors",
+    "Mismatch": "fakelowp.errors",
+    "Unsupported": "fakelowp.errors",
+    "check": "fakelowp.checking",
+    "compare": "fakelowp.comparison",
+    "matmul": "fakelowp.arrays",
+    "probe": "fakelowp.probing",
+    "round": "fakelowp.arrays",
+    "run": "fakelowp.checking",
+    "scan": "fakelowp.scanning",
+}
+_MODULES = ("caffe2", "library", "strategies")
+
+__all__ = [*_HOMES, *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"fakelowp.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fakelowp' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,61 @@
+"""The backends that follow a profile: the reference, `exact` and the emulator."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from fakelowp.graph import Graph, Node
+from fakelowp.graph.custom import is_registered
+from fakelowp.graph.movement import INTEGER_OPERATORS, MOVES, PREDICATES
+from fakelowp.graph.rewrites import rewrite
+from fakelowp.graph.walk import Engine, Walk
+from fakelowp.operators import COMPUTING, PREPARING
+from fakelowp.profiles import Profile
+from fakelowp.profiles.formats import FP64
+
+_SHARED = frozenset({"Cast", "CastLike", *MOVES, *PREDICATES, *INTEGER_OPERATORS})
+
+
+class ProfileBackend(ABC):
+    kind: ClassVar[str]
+    operators: ClassVar[frozenset[str]]
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self.name = f"{self.kind}:{profile.name}"
+
+    def supports(self, node: Node, graph: Graph) -> bool:
+        return is_registered(node) if node.domain else node.op in self.operators
+
+    def compile(self, graph: Graph) -> Walk:
+        return Walk(rewrite(graph, self.profile), self.profile, self._engine())
+
+    @abstractmethod
+    def _engine(self) -> Engine[Any]: ...
+
+
+class Reference(ProfileBackend):
+    kind = "reference"
+    operators = _SHARED | {*COMPUTING, *PREPARING}
+
+    def _engine(self) -> Engine[Any]:
+        from fakelowp.reference import ReferenceEngine
+
+        return ReferenceEngine()
+
+
+class Exact(Reference):
+    """The reference in float64. It rounds nothing, and ignores pinned arithmetic."""
+
+    def __init__(self) -> None:
+        super().__init__(Profile("exact", "float64 throughout", {"format": FP64}))
+        self.name = "exact"
+
+
+class Emulator(ProfileBackend):
+    kind = "emulator"
+    operators = _SHARED | {*COMPUTING}
+
+    def _engine(self) -> Engine[Any]:
+        from fakelowp.emulator import EmulatorEngine
+
+        return EmulatorEngine()

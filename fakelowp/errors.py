@@ -1,0 +1,55 @@
+"""Everything that fakelowp raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+
+
+class Error(Exception):
+    """Bad input or usage. The command line prints the message alone and exits with status 2."""
+
+
+class Unsupported(Error):
+    """A backend cannot run this operator, attribute, type or shape."""
+
+
+class BackendFailure(Error):
+    """A backend accepted a graph and then failed. In a check or a sweep this is a finding."""
+
+    kind = "failed to run"
+
+    def __init__(self, message: str, stderr: str = "") -> None:
+        super().__init__(message)
+        self.stderr = stderr
+
+
+class CompileFailure(BackendFailure):
+    kind = "failed to compile"
+
+
+class Crash(BackendFailure):
+    kind = "crashed"
+
+
+class Hang(BackendFailure):
+    kind = "hung"
+
+
+class Mismatch(AssertionError):
+    """Two backends disagree. `dump` is the folder that replays it."""
+
+    def __init__(self, message: str, dump: Path | None = None) -> None:
+        super().__init__(message)
+        self.dump = dump
+
+
+def unknown(kind: str, name: str, choices: Iterable[str], where: str = "") -> Error:
+    """An error that names a misspelt `name` and suggests the nearest of `choices`."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
+    message = f"unknown {kind} {name!r}{f' in {where}' if where else ''}"
+    if nearest:
+        return Error(f"{message}; did you mean {by_lower_case[nearest[0]]!r}?")
+    names = sorted(by_lower_case.values())
+    listed = ", ".join(names[:16]) + (", ..." if len(names) > 16 else "")
+    return Error(f"{message}; choose from {listed}" if names else message)

@@ -1,0 +1,88 @@
+"""Reading text however it was saved, and writing files atomically."""
+
+import codecs
+import os
+import tomllib
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fakelowp.errors import Error
+
+MAX_TOML_BYTES = 16 * 2**20
+
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise Error(f"{path} is not a file")
+        if path.stat().st_size > limit:
+            raise Error(f"{path} is larger than the limit of {limit // 2**20:,} MiB")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def decode_text(data: bytes) -> str:
+    """Decodes UTF-8, UTF-16, UTF-32 or Windows-1252, and makes every line end in LF."""
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and data[:2].count(0) == 1:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_toml(text: str, where: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{where} is not valid TOML: {error}") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    return parse_toml(decode_text(read_bytes(path, MAX_TOML_BYTES)), str(path))
+
+
+def check_version(found: object, supported: int, where: object) -> None:
+    """Refuses a stored file whose format version this release cannot read."""
+    if type(found) is not int or found < 1:
+        raise Error(f"{where} has the format version {found!r}; it must be a whole number from 1")
+    if found > supported:
+        raise Error(
+            f"{where} has format version {found}, from a newer fakelowp; "
+            f"this one reads up to version {supported}, so upgrade it"
+        )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch file beside `path`, which takes its place only if the block succeeds."""
+    scratch = path.parent / f".{uuid.uuid4().hex}{path.suffix}"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            os.replace(scratch, path)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write_file(path: Path, content: bytes | str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)

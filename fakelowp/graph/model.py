@@ -1,0 +1,131 @@
+"""Graphs of ONNX operators at the newest opset, as plain immutable data.
+
+These are dataclasses, not protobufs, because a sweep builds and runs hundreds of graphs a second.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import onnx
+
+Tensors = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A dimension is a size, a symbol, or None if unknown; so is a whole shape or dtype."""
+
+    dtype: np.dtype | None = None
+    shape: tuple[int | str | None, ...] | None = None
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "TensorType":
+        return cls(array.dtype, array.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operator call. An omitted optional input or output is "".
+
+    Attributes are Python numbers, strings, tuples of those, or arrays.
+    """
+
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    name: str = ""  # the user's name for it; its first output if there is none
+    domain: str = ""  # "" for ONNX's operators and ours
+    pinned: str = ""  # a built-in profile with knobs, which this node follows on every profile
+    module: str = ""  # the path of the torch module that it came from
+
+    def __post_init__(self) -> None:
+        if not self.name:
+            object.__setattr__(self, "name", next(filter(None, self.outputs), self.op))
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.name!r}"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes are in topological order, and each tensor is written once."""
+
+    nodes: tuple[Node, ...]
+    inputs: Mapping[str, TensorType]
+    outputs: tuple[str, ...]
+    constants: Mapping[str, np.ndarray] = field(default_factory=dict)
+    name: str = "graph"
+    # Whether each node keeps its declared float type. None: only if the graph has several. A part
+    # of a mixed graph needs to be told, since it may have just one.
+    mixed: bool | None = None
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @cached_property
+    def uses(self) -> Counter[str]:
+        """How often each tensor is read, by a node or as a graph output."""
+        return Counter(name for node in self.nodes for name in node.inputs if name) + Counter(self.outputs)
+
+    @cached_property
+    def constant_names(self) -> frozenset[str]:
+        """The constants, and whatever built-in operators compute from them alone."""
+        names = set(self.constants)
+        for node in self.nodes:
+            if node.inputs and not node.domain and all(name in names for name in node.inputs if name):
+                names.update(filter(None, node.outputs))
+        return frozenset(names)
+
+    @cached_property
+    def types(self) -> Mapping[str, TensorType]:
+        """The type of every tensor, as far as it can be inferred."""
+        from fakelowp.graph.inference import infer_types
+
+        return infer_types(self)
+
+    def bound_to(self, feeds: Mapping[str, np.ndarray]) -> "Graph":
+        """This graph with the feeds' shapes, and with their dtypes where it declares none."""
+        inputs = {
+            name: TensorType(
+                feeds[name].dtype if declared.dtype is None else declared.dtype, feeds[name].shape
+            )
+            for name, declared in self.inputs.items()
+        }
+        return self if inputs == self.inputs else replace(self, inputs=inputs)
+
+    def pruned(self, outputs: Sequence[str] | None = None) -> "Graph":
+        """Only what is needed to compute `outputs`, which default to the graph's own."""
+        wanted = tuple(self.outputs if outputs is None else outputs)
+        needed, nodes = set(wanted), []
+        for node in reversed(self.nodes):
+            if not node.outputs or needed.intersection(filter(None, node.outputs)):
+                nodes.append(node)
+                needed.update(node.inputs)
+        return replace(
+            self,
+            nodes=tuple(reversed(nodes)),
+            inputs={name: type for name, type in self.inputs.items() if name in needed},
+            outputs=wanted,
+            constants={name: array for name, array in self.constants.items() if name in needed},
+        )
+
+    def to_onnx(self) -> "onnx.ModelProto":
+        from fakelowp.graph.export import to_onnx
+
+        return to_onnx(self)
+
+
+def single_node(
+    op: str, feeds: Mapping[str, np.ndarray], outputs: Iterable[str] = ("y",), **attributes: Any
+) -> Graph:
+    """A graph of one operator whose inputs are the feeds, in order."""
+    node = Node(op, tuple(feeds), tuple(outputs), attributes)
+    return Graph((node,), {name: TensorType.of(array) for name, array in feeds.items()}, node.outputs)

@@ -1,0 +1,62 @@
+"""Which float type a graph declares for each node."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fakelowp.graph.model import Graph, Node
+from fakelowp.profiles.formats import FP32, Format, format_of
+
+# Inputs that hold parameters or statistics. Their type says nothing of the data's precision.
+_PARAMETERS = {
+    "Resize": slice(1, None),
+    "Dropout": slice(1, None),
+    "Pow": slice(1, None),
+    "BatchNormalization": slice(1, None),
+    "Int8Quantize": slice(1, None),
+    "TanhInt8Quantize": slice(1, None),
+    "LayerNormInt8Quantize": slice(1, None),
+    "Int8Dequantize": slice(None),
+    "Int8Relu": slice(None),
+    "Int8FC": slice(None),
+    "Int8Swish": slice(None),
+    # A Caffe2 table may be stored as fp16 in an fp32 net.
+    "SparseLengthsReduce": slice(0, 1),
+}
+
+
+def data_positions(node: Node) -> list[int]:
+    positions = range(len(node.inputs))
+    parameters = positions[_PARAMETERS.get(node.op, slice(0))]
+    return [position for position in positions if position not in parameters]
+
+
+def made_dtype(node: Node) -> np.dtype | None:
+    """The dtype that a node's attributes give its output."""
+    if node.op == "Cast":
+        from onnx.helper import tensor_dtype_to_np_dtype
+
+        return tensor_dtype_to_np_dtype(node.attributes["to"])
+    if node.op == "ConstantOfShape":
+        return node.attributes["value"].dtype if "value" in node.attributes else np.dtype(np.float32)
+    return None
+
+
+def float_formats(graph: Graph) -> set[Format]:
+    """The float types that the graph's data has anywhere."""
+    data = {node.inputs[position] for node in graph.nodes for position in data_positions(node)}
+    dtypes = [
+        *(type.dtype for name, type in graph.inputs.items() if name in data),
+        *(array.dtype for name, array in graph.constants.items() if name in data),
+        *map(made_dtype, graph.nodes),
+    ]
+    return {format for dtype in dtypes if dtype is not None and (format := format_of(dtype))}
+
+
+def is_mixed(graph: Graph) -> bool:
+    return len(float_formats(graph)) > 1 if graph.mixed is None else graph.mixed
+
+
+def declared_format(node: Node, input_formats: Sequence[Format | None]) -> Format:
+    """The float type that a node computes in: that of its first float data input."""
+    return next(filter(None, (input_formats[position] for position in data_positions(node))), FP32)
