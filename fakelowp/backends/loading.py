@@ -1,0 +1,175 @@
+"""From a backend string, `name[:profile][,option=value...]`, to a backend."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from fakelowp.backends.protocol import Backend
+from fakelowp.backends.registry import Entry, all_entries, find_entry
+from fakelowp.errors import Error, unknown
+from fakelowp.files import MAX_TOML_BYTES, read_bytes
+from fakelowp.profiles import Profile, load_builtin, load_profile
+from fakelowp.profiles.loading import split_options
+
+DEFAULT_PROFILE = "nnpi"
+DEFAULT_TIMEOUT = 300.0
+
+_FOLLOW_A_PROFILE = ("reference", "emulator")
+_COMMON_OPTIONS = ("format", "isolate", "timeout")
+_ENVIRONMENT = ("OSS_ONNXIFI_LIB", "FAKELOWP_LEGACY_PYTHON")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A backend string, taken apart."""
+
+    name: str
+    profile: str
+    options: tuple[tuple[str, str], ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Spec":
+        head, options = split_options(text)
+        name, colon, profile = (piece.strip() for piece in head.partition(":"))
+        if colon and not profile:
+            raise Error(f"the backend {text!r} has no profile after its colon")
+        common = {key: key.lower() for key in options if key.lower() in _COMMON_OPTIONS}
+        return cls(name.lower(), profile, tuple((common.get(key, key), options[key]) for key in options))
+
+    def __str__(self) -> str:
+        head = f"{self.name}:{self.profile}" if self.profile else self.name
+        return _joined(head, dict(self.options))
+
+    def without(self, *keys: str) -> "Spec":
+        return replace(self, options=tuple(pair for pair in self.options if pair[0] not in keys))
+
+
+def load_backend(given: str | os.PathLike[str] | Profile | Backend) -> Backend:
+    """The backend that a string names. A profile alone means the emulator with that profile."""
+    if isinstance(given, Profile):
+        from fakelowp.backends.builtin import Emulator
+
+        return Emulator(given)
+    if not isinstance(given, str | os.PathLike):
+        return _checked(given, "a backend must be a string such as 'emulator:nnpi', or an object")
+    spec, entry = _resolve(os.fspath(given))
+    return _load(spec, entry, _profile_content(spec), tuple(map(os.environ.get, _ENVIRONMENT)))
+
+
+def names_code(text: str) -> bool:
+    """Whether loading this backend string would run code that the string itself picks.
+
+    A string that was read from data, such as a dump, may be loaded only if this is false.
+    """
+    spec = Spec.parse(text)
+    entry = find_entry(spec.name)
+    return bool(entry and entry.plug_in) or any(key.lower() == "library" for key, _ in spec.options)
+
+
+def _resolve(text: str) -> tuple[Spec, Entry]:
+    spec = Spec.parse(text)
+    if entry := find_entry(spec.name):
+        return spec, entry
+    head = split_options(text)[0]
+    if not head.lower().endswith(".toml") or (spec.profile and not Path(head).exists()):
+        try:
+            load_builtin(head)
+        except Error:
+            raise unknown("backend", spec.name, all_entries()) from None
+    return _resolve(f"emulator:{text}")
+
+
+def _profile_content(spec: Spec) -> bytes:
+    """Part of the cache's key, so that an edited profile is read again."""
+    if not spec.profile.lower().endswith(".toml"):
+        return b""
+    return read_bytes(Path(spec.profile).expanduser(), MAX_TOML_BYTES)
+
+
+@lru_cache(maxsize=64)
+def _load(spec: Spec, entry: Entry, *cache_key: object) -> Backend:
+    if remedy := entry.lack():
+        raise Error(f"the backend {spec.name} is not installed: {remedy}")
+    options = dict(spec.options)
+    timeout = _seconds(options["timeout"]) if "timeout" in options else DEFAULT_TIMEOUT
+    isolated = _flag(options["isolate"]) if "isolate" in options else entry.isolated or "timeout" in options
+    if not isolated and "timeout" in options:
+        raise Error(f"timeout needs a worker process, so it cannot go with isolate=false in {str(spec)!r}")
+    plain = spec.without("isolate", "timeout")
+    if spec.name in _FOLLOW_A_PROFILE:
+        profile = load_profile(_joined(spec.profile or DEFAULT_PROFILE, dict(plain.options)))
+        backend: Backend = _factory(spec.name, entry)(profile)
+        if not isolated:
+            return backend
+        from fakelowp.backends.isolation import Isolated
+
+        return Isolated(str(spec), str(plain), timeout, profile)
+    if isolated:
+        from fakelowp.backends.isolation import Isolated
+
+        return Isolated(str(spec), str(plain), timeout)
+    return _build(plain, entry)
+
+
+def _build(spec: Spec, entry: Entry) -> Backend:
+    factory = _factory(spec.name, entry)
+    options = dict(spec.options) | ({"profile": spec.profile} if spec.profile else {})
+    parameters = inspect.signature(factory).parameters
+    format = None if "format" in parameters or spec.name == "exact" else options.pop("format", None)
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        options = {key if key in parameters else key.lower(): value for key, value in options.items()}
+        if spec.profile and "profile" not in parameters:
+            raise Error(
+                f"the backend {spec.name} has its own arithmetic and takes no profile; "
+                f"to choose the graph's float type, write {spec.name},format=fp16"
+            )
+        for key in options.keys() - parameters.keys():
+            common = ("isolate", "timeout") if spec.name == "exact" else _COMMON_OPTIONS
+            raise unknown("option", key, [*parameters, *common], f"the backend {spec.name}")
+    backend = _checked(factory(**options), f"the backend {spec.name} must be an object")
+    if format is None:
+        return backend
+    from fakelowp.backends.converting import Converting
+
+    return Converting(str(spec), backend, format)
+
+
+def _factory(name: str, entry: Entry) -> Callable[..., Backend]:
+    if callable(entry.factory):
+        return entry.factory
+    try:
+        return resolve_name(entry.factory)
+    except (ImportError, AttributeError, OSError, SyntaxError) as error:
+        raise Error(f"cannot load the backend {name} from {entry.factory}: {error}") from error
+
+
+def _checked(backend: Any, requirement: str) -> Backend:
+    if isinstance(backend, type) or not isinstance(backend, Backend):
+        raise Error(f"{requirement} with `name`, `supports` and `compile`; got {backend!r:.80}")
+    return backend
+
+
+def _joined(head: str, options: Mapping[str, str]) -> str:
+    return ",".join([head, *(f"{key}={value}" for key, value in options.items())])
+
+
+def _flag(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise Error(f"isolate must be true or false, not {text!r}")
+    return text.lower() in ("true", "1")
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 10**6:
+        raise Error(f"timeout must be a number of seconds above 0 and up to a million, not {text!r}")
+    return seconds
