@@ -100,6 +100,9 @@ _BUILT_IN = {
 }
 _registered: dict[str, Entry] = {}
 
+# The shared libraries that the user has loaded, which every worker loads too.
+LOADED_LIBRARIES: list[str] = []
+
 
 def register_backend(name: str, factory: Callable[..., Backend], description: str = "") -> None:
     """Makes `name,key=value` mean `factory(key="value")` in this process."""
