@@ -97,7 +97,7 @@ class _Stage:
         return self._programs[shapes](feeds)
 
     def _as_declared(self, name: str, array: np.ndarray) -> np.ndarray:
-        """A profile's results may be wider than their declared type. Only another profile can take them so."""
+        """A profile may give results wider than their declared type, which only a profile can take."""
         dtype = self.graph.inputs[name].dtype
         if dtype is None or (hasattr(self.backend, "profile") and name not in self._constants):
             return array

@@ -1,22 +1,37 @@
-"""The operators that users have registered. A graph names one by its domain and op."""
+"""What users' libraries have registered. A node in a domain other than "" names one of these by its op."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from fakelowp.errors import Unsupported
-from fakelowp.graph.model import Node
+from fakelowp.graph.model import Graph, Node, TensorType
+
+DOMAIN = "custom"
 
 Forward = Callable[..., Sequence[np.ndarray]]
+Types = Sequence[TensorType | None]  # None for an omitted input
 
 
 class CustomOperator(Protocol):
+    def infer(self, node: Node, types: Types) -> Sequence[TensorType]:
+        """The outputs' types, as far as they follow. Raises Unsupported if it declines the inputs."""
+
     def instantiate(self, node: Node) -> Forward:
         """A function for one node of one compiled graph. It keeps its state between calls."""
 
+    def baseline_nodes(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        """Built-in nodes that compute the same, if it names any."""
+
 
 CUSTOM_OPERATORS: dict[str, CustomOperator] = {}
+# Each makes a backend from its options, which are strings.
+LIBRARY_BACKENDS: dict[str, Callable[..., Any]] = {}
+# The files that the user has loaded, for worker processes to load too.
+LIBRARY_PATHS: list[Path] = []
 
 
 def is_registered(node: Node) -> bool:
@@ -25,5 +40,38 @@ def is_registered(node: Node) -> bool:
 
 def instantiate_custom(node: Node) -> Forward:
     if not is_registered(node):
-        raise Unsupported(f"{node} is in the domain {node.domain!r}; load the library that defines it")
+        raise Unsupported(
+            f"{node} is in the domain {node.domain!r}; load the library that defines it "
+            "with --library or fakelowp.library.load"
+        )
     return CUSTOM_OPERATORS[node.op].instantiate(node)
+
+
+def infer_custom(node: Node, types: Types) -> Sequence[TensorType]:
+    """One type for each output. What is not known stays open; the complaint comes when the node runs."""
+    try:
+        known = CUSTOM_OPERATORS[node.op].infer(node, types) if is_registered(node) else ()
+    except Unsupported:
+        known = ()
+    return [*known, *[TensorType()] * len(node.outputs)][: len(node.outputs)]
+
+
+def with_baselines(graph: Graph) -> Graph:
+    """The graph with each custom node replaced by its baseline; the same object if none has one."""
+    baselines = {
+        node: nodes
+        for node in graph.nodes
+        if node.domain
+        and is_registered(node)
+        and (nodes := CUSTOM_OPERATORS[node.op].baseline_nodes(node, graph)) is not None
+    }
+    if not baselines:
+        return graph
+    nodes: list[Node] = []
+    constants = dict(graph.constants)
+    for node in (each for node in graph.nodes for each in baselines.get(node, [node])):
+        if node.op == "Constant" and not node.domain:
+            constants[node.outputs[0]] = node.attributes["value"]
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=tuple(nodes), constants=constants)
