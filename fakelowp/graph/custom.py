@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -28,8 +28,6 @@ class CustomOperator(Protocol):
 
 
 CUSTOM_OPERATORS: dict[str, CustomOperator] = {}
-# Each makes a backend from its options, which are strings.
-LIBRARY_BACKENDS: dict[str, Callable[..., Any]] = {}
 # The files that the user has loaded, for worker processes to load too.
 LIBRARY_PATHS: list[Path] = []
 
