@@ -1,0 +1,66 @@
+"""The command line. Each command is `command` in the module of its name, imported only when it is used."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from fakelowp import __version__
+from fakelowp.cli.common import print_json, wants_json
+from fakelowp.errors import Error, unknown
+
+COMMANDS = {
+    "sweep": "Compare two backends on generated cases, and shrink what fails.",
+    "run": "Run a model on one backend and save its outputs.",
+    "check": "Compare two backends on a model.",
+    "replay": "Run a dumped failure again.",
+    "explain": "Find the arithmetic that gives a dump's recorded outputs.",
+    "report": "Write a sweep's results as an HTML page.",
+    "scan": "Find where a model breaks in low precision, and why.",
+    "fix": "Keep a few nodes in fp32 so that a model works.",
+    "probe": "Learn a backend's arithmetic and write its profile.",
+    "list": "Show operators, profiles and backends.",
+}
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            raise unknown("command", cmd_name, COMMANDS)
+        return import_module(f"fakelowp.cli.{cmd_name}").command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Status 1 is kept for findings, so nothing else may end with it."""
+        try:
+            return super().invoke(ctx)
+        except (Error, MemoryError) as error:
+            message = str(error) if isinstance(error, Error) else "there is not enough memory for this"
+            if wants_json(ctx):
+                print_json({"error": message})
+            click.echo(f"fakelowp: {message}", err=True)
+            ctx.exit(BAD_INPUT)
+        except KeyboardInterrupt:
+            click.echo("fakelowp: interrupted", err=True)
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="fakelowp")
+def main() -> None:
+    """Computes on a CPU, bit for bit, what a low-precision accelerator computes, and tests real
+    compilers and devices against that.
+
+    The exit status is 0 for agreement, 1 for a mismatch or a finding, and 2 for bad input.
+    """
