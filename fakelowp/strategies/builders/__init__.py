@@ -1,0 +1,1 @@
+"""One builder for each operator and net. Each module lists its own in `BUILDERS`."""

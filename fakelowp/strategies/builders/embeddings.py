@@ -1,0 +1,50 @@
+"""Caffe2's SparseLengths operators."""
+
+from functools import partial
+
+import numpy as np
+
+from fakelowp.strategies.sketch import Builder, Sketch, Tensor
+
+_KINDS = ("Sum", "WeightedSum", "Mean")
+_SUFFIXES = {0: "", 8: "Fused8BitRowwise", 4: "Fused4BitRowwise"}
+
+
+def _table(s: Sketch, bits: int, rows: int, width: int) -> np.ndarray:
+    if not bits:
+        return s.values("table", (rows, width), dtype=np.float16 if s.rarely("half table", 4) else None)
+    stored = np.dtype("<f4" if bits == 8 else "<f2")
+    scales = s.values("scales", (rows, 1), 2.0**-bits, stored)
+    offsets = s.values("offsets", (rows, 1), dtype=stored)
+    packed = s.integers("codes", (rows, width * bits // 8), 256, np.uint8)
+    return np.hstack([packed, scales.view(np.uint8), offsets.view(np.uint8)])
+
+
+def sparse_lengths(
+    s: Sketch, kind: str | None = None, bits: int | None = None, shape: tuple[int, int] | None = None
+) -> Tensor:
+    """Draws whatever is not given. `shape` is the result's: segments by an even width."""
+    bits = s.pick("bits", tuple(_SUFFIXES)) if bits is None else bits
+    kind = kind or s.pick("kind", _KINDS[:2] if bits == 4 else _KINDS)
+    segments, width = shape or (s.size("segments", 0, 17), s.size("width", most=130, main=True))
+    width += width % 2 * (bits == 4)
+    rows = s.size("rows", most=65)
+    table = s.weight("table", _table(s, bits, rows, width))
+    longest = s.size("longest segment", most=300, beside=segments * 16)
+    lengths = s.integers("lengths", (segments,), longest + 1, np.int32)
+    count = int(lengths.sum())
+    indices = s.integers("indices", (count,), rows, s.pick("index type", ("int64", "int32")))
+    inputs = [table, s.feed("indices", indices), s.feed("lengths", lengths)]
+    if kind == "WeightedSum":
+        inputs.append(s.feed("weights", s.values("weights", (count,))))
+    return s.add("SparseLengthsReduce", inputs, (segments, width), bits=bits, mean=int(kind == "Mean"))
+
+
+BUILDERS: dict[str, Builder] = {
+    "SparseLengthsReduce": sparse_lengths,
+    **{
+        f"SparseLengths{kind}{suffix}": partial(sparse_lengths, kind=kind, bits=bits)
+        for bits, suffix in _SUFFIXES.items()
+        for kind in (_KINDS[:2] if bits == 4 else _KINDS)
+    },
+}

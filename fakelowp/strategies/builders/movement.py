@@ -1,0 +1,128 @@
+"""Operators that move or select data. Between computing operators, they expose faults of layout."""
+
+from itertools import permutations
+from math import prod
+
+import numpy as np
+
+from fakelowp.strategies.sketch import NEVER, Builder, Layer, Sketch, Tensor
+from fakelowp.strategies.values import Shape
+
+_RANKS = (1, 2, 2, 3, 3, 4)
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    axis %= len(shape)
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _indices(s: Sketch, label: str, *numbers: int) -> Tensor:
+    return s.constant(label, numbers, np.int64)
+
+
+def permute(s: Sketch, x: Tensor, order: tuple[int, ...]) -> Tensor:
+    return s.add("Transpose", [x], tuple(x.shape[axis] for axis in order), perm=order)
+
+
+def swap_last_axes(s: Sketch, x: Tensor) -> Tensor:
+    return permute(s, x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
+def reshape_to(s: Sketch, x: Tensor, shape: Shape) -> Tensor:
+    return s.add("Reshape", [x, _indices(s, "shape", *shape)], shape, allowzero=None if x.size else 1)
+
+
+def _transpose(s: Sketch, x: Tensor) -> Tensor:
+    return permute(s, x, s.pick("perm", list(permutations(range(x.rank)))[1:]))
+
+
+def _reshape(s: Sketch, x: Tensor) -> Tensor:
+    rest, shape = x.size, []
+    for axis in range(s.pick("new rank", _RANKS) - 1):
+        shape.append(s.pick(f"factor {axis}", [size for size in range(1, 10) if rest % size == 0]))
+        rest //= shape[-1]
+    return reshape_to(s, x, (*shape, rest))
+
+
+def _flatten(s: Sketch, x: Tensor) -> Tensor:
+    axis = s.axis(x)
+    return s.add("Flatten", [x], (prod(x.shape[:axis]), prod(x.shape[axis:])), axis=axis)
+
+
+def _concat(s: Sketch, x: Tensor) -> Tensor:
+    axis = s.axis(x)
+    size = x.shape[axis] if s.rarely("equal parts") else s.size("other size", most=17)
+    other = s.operand("b", _resized(x.shape, axis, size))
+    return s.add("Concat", [x, other], _resized(x.shape, axis, x.shape[axis] + size), axis=axis)
+
+
+def _slice(s: Sketch, x: Tensor) -> Tensor:
+    axis = s.axis(x)
+    size = x.shape[axis]
+    start, step = s.pick("start", range(min(size, 4))), s.pick("step", (1, 1, 2, 3, -1))
+    start, end = (size - 1 - start, -size - 1) if step < 0 else (start, size)
+    bounds = {"starts": start, "ends": end, "axes": axis, "steps": step}
+    shape = _resized(x.shape, axis, len(range(size)[start:end:step]))
+    return s.add("Slice", [x, *(_indices(s, *bound) for bound in bounds.items())], shape)
+
+
+def _split(s: Sketch, x: Tensor) -> Tensor:
+    axis = s.axis(x)
+    size = x.shape[axis]
+    first = s.pick("first part", range(1, max(size, 2)))
+    parts = (first, size - first) if size > 1 else (1,)
+    inputs = [x, _indices(s, "parts", *parts)]
+    return s.add("Split", inputs, _resized(x.shape, axis, first), also=("rest",)[: size - 1], axis=axis)
+
+
+def _gather(s: Sketch, x: Tensor) -> Tensor:
+    axis, count = s.axis(x), s.size("count", most=17)
+    indices = s.weight("indices", s.integers("indices", (count,), 2 * x.shape[axis]) - x.shape[axis])
+    return s.add("Gather", [x, indices], _resized(x.shape, axis, count), axis=axis)
+
+
+def _pad(s: Sketch, x: Tensor) -> Tensor:
+    axis, mode = s.axis(x), s.pick("mode", (None, None, "edge", "reflect"))
+    widths = range(min(x.shape[axis], 3) if mode == "reflect" else 3)
+    before, after = s.pick("before", widths), s.pick("after", widths)
+    nothing = (0,) * x.rank
+    pads = _indices(s, "pads", *_resized(nothing, axis, before), *_resized(nothing, axis, after))
+    value = s.constant("value", s.values("value", ())) if not mode and s.rarely("has a value") else None
+    return s.add("Pad", [x, pads, value], _resized(x.shape, axis, x.shape[axis] + before + after), mode=mode)
+
+
+def _expand(s: Sketch, x: Tensor) -> Tensor:
+    shape = (s.size("copies", most=3), *x.shape)
+    return s.add("Expand", [x, _indices(s, "shape", *shape)], shape)
+
+
+def _tile(s: Sketch, x: Tensor) -> Tensor:
+    axis, copies = s.axis(x), s.size("copies", most=3)
+    repeats = _indices(s, "repeats", *_resized((1,) * x.rank, axis, copies))
+    return s.add("Tile", [x, repeats], _resized(x.shape, axis, x.shape[axis] * copies))
+
+
+def _unsqueeze(s: Sketch, x: Tensor) -> Tensor:
+    axis = s.pick("new axis", range(x.rank + 1))
+    return s.add("Unsqueeze", [x, _indices(s, "axes", axis)], (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def _where(s: Sketch, x: Tensor) -> Tensor:
+    other = s.operand("b", x.shape)
+    predicate = s.pick("predicate", ("Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual"))
+    return s.add("Where", [s.add(predicate, [x, other], x.shape, is_float=False), x, other], x.shape)
+
+
+BUILDERS: dict[str, Builder] = {
+    "Transpose": Layer(_transpose, _RANKS[1:]),
+    "Flatten": Layer(_flatten, _RANKS),
+    "Concat": Layer(_concat, _RANKS),
+    "Where": Layer(_where),
+    "Tile": Layer(_tile, _RANKS),
+    **{op: Layer(apply, _RANKS[:-1]) for op, apply in (("Expand", _expand), ("Unsqueeze", _unsqueeze))},
+    "Reshape": Layer(_reshape, _RANKS, empty=NEVER),
+    "Slice": Layer(_slice, _RANKS, empty=NEVER),
+    "Split": Layer(_split, _RANKS, empty=NEVER),
+    "Gather": Layer(_gather, _RANKS, empty=NEVER),
+    "Pad": Layer(_pad, _RANKS, empty=NEVER),
+}

@@ -1,0 +1,100 @@
+"""What can be swept, under which names, and how a name becomes a case."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fakelowp.errors import Error, unknown
+from fakelowp.operators import COMPUTING
+from fakelowp.profiles import Format, parse_format
+from fakelowp.profiles.formats import format_of
+from fakelowp.strategies.builders import (
+    elementwise,
+    embeddings,
+    movement,
+    nets,
+    normalization,
+    products,
+    quantized,
+    reductions,
+    windows,
+)
+from fakelowp.strategies.builders.graphs import RandomGraphs
+from fakelowp.strategies.case import Blueprint, Case
+from fakelowp.strategies.sketch import Builder, Choose, Layer, Sketch
+from fakelowp.strategies.values import EXHAUSTIVE, REGIMES
+
+_MODULES = (elementwise, reductions, products, windows, normalization, quantized, embeddings, movement, nets)
+BUILDERS: dict[str, Builder] = {name: each for module in _MODULES for name, each in module.BUILDERS.items()}
+BUILDERS["Graph"] = RandomGraphs(BUILDERS)
+
+NETS = (*nets.BUILDERS, "Graph")
+# What a sweep covers when no operator is named. The other names are special cases or parts of these.
+DEFAULT = (*COMPUTING, *NETS)
+
+_EXHAUSTIVE_EVERY = 100
+
+
+def operators() -> list[str]:
+    """Every name that has cases: ONNX operators, Caffe2 operators and nets."""
+    return sorted(BUILDERS)
+
+
+def canonical(name: str, where: str = "") -> str:
+    by_lower_case = {known.lower(): known for known in operators()}
+    if str(name).strip().lower() not in by_lower_case:
+        raise unknown("operator", name, by_lower_case.values(), where)
+    return by_lower_case[name.strip().lower()]
+
+
+def regimes_of(operator: str) -> Sequence[str]:
+    builder = BUILDERS[operator]
+    return (*REGIMES, EXHAUSTIVE) if isinstance(builder, Layer) and builder.unary else REGIMES
+
+
+def open_blueprint(operator: str, format: str | Format, dtype: Any, regime: str | None) -> Blueprint:
+    """Checks a caller's wishes, and leaves all else open."""
+    operator = operator if operator in BUILDERS else canonical(operator)
+    if regime is not None and regime not in regimes_of(operator):
+        raise unknown("regime", regime, regimes_of(operator), f"cases of {operator}")
+    format = format if isinstance(format, Format) else parse_format(format)
+    choices = {"regime": regime} if regime else {}
+    return Blueprint(operator, format, None if dtype is None else float_dtype(dtype), choices)
+
+
+def float_dtype(given: Any) -> np.dtype:
+    try:
+        dtype = parse_format(given).dtype if isinstance(given, str) else np.dtype(given)
+    except TypeError:
+        dtype = None
+    if dtype is None or not format_of(dtype):
+        raise Error(f"{given} is not a float type that tensors can have")
+    return dtype
+
+
+def build(blueprint: Blueprint, choose: Choose = lambda options: options[0]) -> Case:
+    sketch = Sketch(blueprint, choose, regimes_of(blueprint.operator))
+    BUILDERS[blueprint.operator](sketch)
+    return sketch.finish()
+
+
+def case_at(
+    operator: str,
+    seed: int,
+    index: int,
+    *,
+    format: str | Format = "fp16",
+    dtype: Any = None,
+    regime: str | None = None,
+) -> Case:
+    """The case that a sweep with this seed runs as the operator's example number `index`, from 0."""
+    operator = operator if operator in BUILDERS else canonical(operator)
+    if regime is None:  # taking turns, so that even a short sweep meets them all
+        exhaustive = index % _EXHAUSTIVE_EVERY == len(REGIMES) and EXHAUSTIVE in regimes_of(operator)
+        regime = EXHAUSTIVE if exhaustive else REGIMES[(index + 1) % len(REGIMES)]
+    # Of Python's generator, only random() is promised to give the same numbers in every release.
+    uniform = random.Random(f"{operator} {seed} {index}").random
+    blueprint = open_blueprint(operator, format, dtype, regime)
+    return build(blueprint, lambda options: options[int(uniform() * len(options))])

@@ -1,0 +1,263 @@
+"""The little language in which builders draw a case.
+
+Every decision is one pick from a list, so Hypothesis, a seeded generator and the shrinker can
+each drive the same builder.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from fakelowp.graph import Graph, Node, Tensors, TensorType
+from fakelowp.profiles.formats import BF16, FP16
+from fakelowp.strategies.case import Blueprint, Case
+from fakelowp.strategies.sizes import LONGEST, likely_sizes
+from fakelowp.strategies.values import EXHAUSTIVE, PATTERNS, REGIMES, Shape, draw_values
+
+Option = TypeVar("Option")
+Choose = Callable[[Sequence[Any]], Any]
+
+MOST_ELEMENTS = 2**14
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
+class Sketch:
+    """A case being drawn. Options are listed simplest first, and repeated to make them likelier."""
+
+    def __init__(self, blueprint: Blueprint, choose: Choose, regimes: Sequence[str] = REGIMES) -> None:
+        self._given, self._choose = blueprint, choose
+        self._choices: dict[str, Any] = {}
+        self._options: dict[str, Sequence[Any]] = {}
+        self._arrays: Tensors = {}
+        self._feeds: Tensors = {}
+        self._constants: Tensors = {}
+        self._scope = ""
+        self._all_constant = False
+        self.nodes: list[Node] = []
+        self.floats: list[Tensor] = []  # the inputs and results that later nodes may read again
+        self.exposed: list[str] = []  # outputs of the graph, although a node reads them
+        self.format = blueprint.format
+        self.regime = self.pick("regime", regimes)
+        self._seed = self._decide("seed", range(2**32), range(2**32))
+        self._weights = self.pick("weights", ("inputs", "constants", "constants", "mixed"))
+        self.dtype = np.dtype(np.float32) if blueprint.dtype is None else blueprint.dtype
+        if blueprint.dtype is None and self.format in (FP16, BF16) and self.rarely("stored narrow", 12):
+            self.dtype = np.dtype(self.format.dtype)
+
+    def _decide(self, label: str, allowed: Sequence[Option], likely: Sequence[Option]) -> Option:
+        label = self._scope + label
+        given = self._given.choices
+        value = given[label] if label in given and given[label] in allowed else self._choose(likely)
+        self._choices[label], self._options[label] = value, allowed
+        return value
+
+    def pick(self, label: str, options: Sequence[Option]) -> Option:
+        return self._decide(label, options, options)
+
+    def rarely(self, label: str, one_in: int = 2) -> bool:
+        return self.pick(label, (False,) * (one_in - 1) + (True,))
+
+    def attributes(self, **options: Sequence[Any]) -> dict[str, Any]:
+        """Picks each attribute. None stands for its default."""
+        return {name: self.pick(name, values) for name, values in options.items()}
+
+    def size(
+        self, label: str, least: int = 1, most: int = LONGEST, beside: int = 1, main: bool = False
+    ) -> int:
+        """The length of an axis in a tensor that has `beside` elements for each step along it."""
+        most = max(min(most, MOST_ELEMENTS // max(beside, 1)), least, 1)
+        return self._decide(label, range(least, most + 1), likely_sizes(least, most, main))
+
+    def shape(
+        self, ranks: Sequence[int], main: int | None = None, empty: slice = slice(0), most: int = LONGEST
+    ) -> Shape:
+        """The `main` axis, or else any one, may be long. Those in `empty` may have no elements."""
+        if self.regime == EXHAUSTIVE:
+            return (self._decide("length", range(1, PATTERNS + 1), (PATTERNS,)),)
+        rank = self.pick("rank", ranks)
+        axes = range(-rank, 0)
+        if not rank:
+            return ()
+        longest = self.pick("main axis", (-1, *axes[::-1])) if main is None else axes[main]
+        sizes: dict[int, int] = {}
+        for axis in (longest, *(axis for axis in reversed(axes) if axis != longest)):
+            beside = prod(max(size, 1) for size in sizes.values()) * (8 if sizes else 1)
+            sizes[axis] = self.size(f"size {axis}", int(axis not in axes[empty]), most, beside, not sizes)
+        return tuple(sizes[axis] for axis in axes)
+
+    def axis(self, x: Tensor, first: int = 0) -> int:
+        """An axis from `first` on, most often the longest, counted from either end."""
+        axes = range(-1, first - x.rank - 1, -1)
+        axis = self.pick("axis", (*axes, *[max(axes, key=x.shape.__getitem__)] * len(axes)))
+        return axis + x.rank if self.rarely("axis from the front") else axis
+
+    @property
+    def in_net(self) -> bool:
+        return bool(self._scope)
+
+    @contextmanager
+    def scope(self, name: str, constants: bool = False) -> Iterator[None]:
+        """Names what is drawn inside apart from the rest. With `constants`, all its weights are such."""
+        outer = self._scope, self._all_constant
+        self._scope += f"{name}_"
+        self._all_constant |= constants
+        yield
+        self._scope, self._all_constant = outer
+
+    def array(
+        self, label: str, shape: Shape, make: Callable[[np.random.Generator], np.ndarray]
+    ) -> np.ndarray:
+        """Random data. The shrinker may crop it, or set elements to 0 or 1, or cut their low bits."""
+        name = self._scope + label
+        array = self._kept(name, shape)
+        if array is None:
+            array = np.asarray(make(np.random.default_rng([self._seed, zlib.crc32(name.encode())])))
+        self._arrays[name] = array
+        return array
+
+    def _kept(self, name: str, shape: Shape) -> np.ndarray | None:
+        array = self._given.arrays.get(name)
+        if array is None or array.shape == shape:
+            return array
+        if array.size == prod(shape):
+            return array.reshape(shape)
+        wanted = (1,) * (array.ndim - len(shape)) + shape
+        if len(wanted) != array.ndim or any(np.greater(wanted, array.shape)):
+            return None
+        starts = np.subtract(array.shape, wanted) * self._given.keep_ends
+        return array[tuple(map(slice, starts, starts + wanted))].reshape(shape).copy()
+
+    def values(self, label: str, shape: Shape, scale: float = 1.0, dtype: Any = None) -> np.ndarray:
+        """Floats of the case's regime."""
+        dtype, first = np.dtype(dtype or self.dtype), not self._arrays
+        drawn = self.array(
+            label,
+            shape,
+            lambda rng: draw_values(rng, self.regime, shape, self.format, dtype, first=first, scale=scale),
+        )
+        with np.errstate(all="ignore"):
+            return drawn.astype(dtype, copy=False)
+
+    def integers(self, label: str, shape: Shape, end: int, dtype: Any = np.int64) -> np.ndarray:
+        """Whole numbers from 0 up to `end`."""
+        return np.asarray(self.array(label, shape, lambda rng: rng.integers(end, size=shape)) % end, dtype)
+
+    def feed(self, label: str, array: Any) -> Tensor:
+        return self._store(self._feeds, label, array)
+
+    def constant(self, label: str, array: Any, dtype: Any = None) -> Tensor:
+        return self._store(self._constants, label, np.asarray(array, dtype))
+
+    def weight(self, label: str, array: Any) -> Tensor:
+        """A constant or an input, as the case has it."""
+        mixed = self._weights == "mixed" and self.rarely(f"{label} is constant")
+        constant = self._all_constant or self._weights == "constants" or mixed
+        return self._store(self._constants if constant else self._feeds, label, array)
+
+    def _store(self, place: Tensors, label: str, array: Any) -> Tensor:
+        place[self._scope + label] = np.asarray(array)
+        return Tensor(self._scope + label, np.shape(array))
+
+    def data(self, label: str, shape: Shape, positive: bool = False) -> Tensor:
+        values = self.values(label, shape)
+        self.floats.append(self.feed(label, np.abs(values) if positive else values))
+        return self.floats[-1]
+
+    def parameter(self, label: str, shape: Shape, scale: float = 1.0) -> Tensor:
+        return self.weight(label, self.values(label, shape, scale))
+
+    def operand(self, label: str, shape: Shape) -> Tensor:
+        """A new parameter, or an earlier tensor of this shape, as in a residual connection."""
+        earlier = [each for each in self.floats if each.shape == shape]
+        if earlier and not self._all_constant and self.rarely(f"{label} is reused", 2 if self.nodes else 10):
+            return earlier[self.pick(f"{label} reuses", range(len(earlier)))]
+        return self.parameter(label, shape)
+
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[Tensor | None],
+        shape: Shape,
+        *,
+        also: Sequence[str] = (),
+        is_float: bool = True,
+        domain: str = "",
+        **attributes: Any,
+    ) -> Tensor:
+        """Adds a node, and returns its first output, which has this shape. `also` names the others."""
+        name = self._scope + op.lower()
+        while any(node.name == name for node in self.nodes):
+            name += "_"
+        names = [each.name if each else "" for each in inputs]
+        while names and not names[-1]:
+            names.pop()
+        given = {
+            key: float(np.float32(value)) if isinstance(value, float) else value
+            for key, value in attributes.items()
+            if value is not None
+        }
+        outputs = (name, *(f"{name}_{each}" for each in also))
+        self.nodes.append(Node(op, tuple(names), outputs, given, domain=domain))
+        result = Tensor(name, tuple(shape))
+        if is_float:
+            self.floats.append(result)
+        if name in self._given.cuts and (array := self._kept(name, result.shape)) is not None:
+            self._feeds[name] = self._arrays[name] = array
+        return result
+
+    def finish(self) -> Case:
+        read = {name for node in self.nodes for name in node.inputs}.difference(self.exposed)
+        nodes = tuple(node for node in self.nodes if node.name not in self._feeds)
+        made = [name for node in nodes for name in node.outputs]
+        outputs = [name for name in made if name in self._given.outputs]
+        inputs = {name: TensorType.of(array) for name, array in self._feeds.items()}
+        graph = Graph(nodes, inputs, (), self._constants, self._given.operator)
+        graph = graph.pruned(outputs or [name for name in made if name not in read])
+        feeds = {name: self._feeds[name] for name in graph.inputs}
+        blueprint = replace(self._given, choices=self._choices, options=self._options, arrays=self._arrays)
+        return Case(blueprint.operator, self.regime, graph, feeds, blueprint)
+
+
+Builder = Callable[[Sketch], object]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A builder that extends any float tensor of a suitable rank, so random graphs can use it too.
+
+    The other fields describe the input that it gets when it is swept alone.
+    """
+
+    apply: Callable[[Sketch, Tensor], Tensor]
+    ranks: Sequence[int] = (1, 1, 2, 2, 2, 3, 3, 4, 0)
+    main: int | None = None
+    empty: tuple[int | None, ...] = (None,)  # a slice of the axes that may be empty
+    most: int = LONGEST
+    positive: bool = False  # whether it is undefined below zero
+    unary: bool = False  # whether one run can try every input
+
+    def __call__(self, s: Sketch) -> Tensor:
+        positive = self.positive and s.regime != EXHAUSTIVE and not s.rarely("negative inputs", 4)
+        shape = s.shape(self.ranks, self.main, slice(*self.empty), self.most)
+        return self.apply(s, s.data("x", shape, positive))
+
+
+BATCH_ONLY = (1,)
+NEVER = (0,)
