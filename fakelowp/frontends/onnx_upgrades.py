@@ -1,0 +1,149 @@
+"""Rewrites the operators of older opsets in the form that they have in the newest."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fakelowp.errors import Unsupported
+from fakelowp.graph import Node, TensorType
+from fakelowp.graph.inference import Inference
+
+_AXES = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin")
+
+# Attributes that became the operator's further inputs, in order.
+_NOW_INPUTS = {
+    **dict.fromkeys((*_AXES, "ReduceProd", "ReduceSum", "ReduceSumSquare"), ("axes",)),
+    "Squeeze": ("axes",),
+    "Unsqueeze": ("axes",),
+    "Split": ("split",),
+    "Slice": ("starts", "ends", "axes"),
+    "Pad": ("pads", "value"),
+    "Clip": ("min", "max"),
+    "TopK": ("k",),
+    "Upsample": ("scales",),
+}
+
+# Defaults that have changed: the opset that changed each, and what it was before.
+_OLD_DEFAULTS: dict[str, tuple[int, dict[str, Any]]] = {
+    "RoiAlign": (16, {"coordinate_transformation_mode": "output_half_pixel"}),
+    "Resize": (11, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}),
+}
+
+
+class Upgrade:
+    """Takes a model's nodes in topological order, and adds the constants that their new forms need."""
+
+    def __init__(
+        self,
+        opset: int,
+        inputs: Mapping[str, TensorType],
+        constants: dict[str, np.ndarray],
+        nodes: list[Node],
+    ) -> None:
+        self._opset, self._constants = opset, constants
+        self._taken = {*inputs, *constants, *(name for node in nodes for name in node.outputs)}
+        self._inference, self._inferred = Inference(inputs, constants), 0
+        self.nodes: list[Node] = []
+        for node in nodes:
+            self.nodes += [node] if node.domain else self._upgraded(node)
+
+    def _type_of(self, name: str) -> TensorType:
+        for node in self.nodes[self._inferred :]:  # few models get here, so inference waits until now
+            self._inference.add_node(node)
+        self._inferred = len(self.nodes)
+        return self._inference.types.get(name, TensorType())
+
+    def _fresh(self, node: Node, role: str) -> str:
+        name = f"{node.name}/{role}"
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
+
+    def _constant(self, node: Node, role: str, array: np.ndarray) -> str:
+        name = self._fresh(node, role)
+        self._constants[name] = array
+        self._inference.add_constant(name, array)
+        return name
+
+    def _upgraded(self, node: Node) -> Iterable[Node]:
+        opset = self._opset
+        node = self._with_attributes_as_inputs(node)
+        if node.op == "Upsample" or (node.op == "Resize" and opset < 11):
+            node = replace(node, op="Resize", inputs=(*node.inputs[:1], "", *node.inputs[1:]))
+        changed, defaults = _OLD_DEFAULTS.get(node.op, (0, {}))
+        attributes = {**(defaults if opset < changed else {}), **node.attributes}
+        match node.op:
+            case "AveragePool":
+                attributes.setdefault("count_include_pad", 0)
+            case "Split" if not any(node.inputs[1:]):
+                attributes.setdefault("num_outputs", len(node.outputs))
+            case "Dropout":
+                attributes.pop("ratio", None)
+            case "BatchNormalization" if attributes.get("spatial") == 1:
+                del attributes["spatial"]
+            case "GridSample" if opset < 20:
+                attributes["mode"] = str(attributes.get("mode", "linear")).removeprefix("bi")
+            case "DFT" if opset < 20:
+                axis = self._constant(node, "axis", np.array(attributes.pop("axis", 1), np.int64))
+                node = replace(node, inputs=(*(*node.inputs, "")[:2], axis))
+            case "Scatter":
+                node = replace(node, op="ScatterElements")
+            case "Resize":
+                node = replace(node, inputs=(*node.inputs[:1], *map(self._unless_empty, node.inputs[1:])))
+            case "Softmax" | "LogSoftmax" | "Hardmax" if opset < 13:
+                return self._over_trailing_axes(node)
+            case "GroupNormalization" if opset < 21:
+                return self._with_parameters_by_channel(node)
+        return [replace(node, attributes=attributes)]
+
+    def _unless_empty(self, name: str) -> str:
+        return "" if name in self._constants and not self._constants[name].size else name
+
+    def _with_attributes_as_inputs(self, node: Node) -> Node:
+        roles = _NOW_INPUTS.get(node.op, ())
+        if len(node.inputs) != 1 or node.attributes.keys().isdisjoint(roles):
+            return node
+        attributes, inputs = dict(node.attributes), list(node.inputs)
+        for role in roles:
+            value = attributes.pop(role, None)
+            if isinstance(value, float):
+                with np.errstate(over="ignore"):
+                    array = np.array(value).astype(self._type_of(inputs[0]).dtype or np.float32)
+            elif value is not None:
+                array = np.array(value, np.float32 if role == "scales" else np.int64, ndmin=1)
+            inputs.append("" if value is None else self._constant(node, role, array))
+        while not inputs[-1]:
+            inputs.pop()
+        return replace(node, inputs=tuple(inputs), attributes=attributes)
+
+    def _helper(self, node: Node, role: str, op: str, *inputs: str, **attributes: Any) -> Node:
+        output = self._fresh(node, role)
+        return replace(node, op=op, inputs=inputs, outputs=(output,), attributes=attributes, name=output)
+
+    def _over_trailing_axes(self, node: Node) -> list[Node]:
+        """Before opset 13, these operators took `axis` and all after it as one."""
+        (x,), axis = node.inputs, node.attributes.get("axis", 1)
+        if axis == -1 or len(self._type_of(x).shape or ()) == axis + 1:
+            return [replace(node, attributes={"axis": -1})]
+        shape = self._helper(node, "shape", "Shape", x)
+        rows = self._helper(node, "rows", "Flatten", x, axis=axis)
+        core = replace(
+            node, inputs=rows.outputs, outputs=(self._fresh(node, "flat"),), attributes={"axis": -1}
+        )
+        restored = self._helper(node, "restored", "Reshape", *core.outputs, *shape.outputs, allowzero=1)
+        return [shape, rows, core, replace(restored, outputs=node.outputs)]
+
+    def _with_parameters_by_channel(self, node: Node) -> list[Node]:
+        """Before opset 21, the scale and the bias had one value for each group."""
+        x, scale, bias = node.inputs
+        channels = (self._type_of(x).shape or (None, None))[1]
+        if not isinstance(channels, int) or channels > 2**24:
+            raise Unsupported(f"{node} of opset {self._opset} needs a known number of channels")
+        groups = self._constant(
+            node, "groups", np.arange(channels) * node.attributes["num_groups"] // channels
+        )
+        spread = [self._helper(node, "by_channel", "Gather", name, groups) for name in (scale, bias)]
+        return [*spread, replace(node, inputs=(x, *(each.outputs[0] for each in spread)))]

@@ -1,0 +1,119 @@
+"""Puts a file's nodes in order, and refuses those that are not a well-formed graph."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from onnx import AttributeProto
+from onnx.defs import OpSchema
+
+from fakelowp.errors import Error, unknown
+from fakelowp.graph import Node
+from fakelowp.graph.schemas import attribute_types, schema_of
+
+_PYTHON_TYPES: dict[int, type] = {
+    AttributeProto.FLOAT: float,
+    AttributeProto.INT: int,
+    AttributeProto.STRING: str,
+    AttributeProto.TENSOR: np.ndarray,
+}
+_LISTS: dict[int, type] = {
+    AttributeProto.FLOATS: float,
+    AttributeProto.INTS: int,
+    AttributeProto.STRINGS: str,
+}
+
+
+def in_topological_order(nodes: Sequence[Node], given: Collection[str], outputs: Sequence[str]) -> list[Node]:
+    """Nodes that are already in order stay as they are."""
+    writers: dict[str, Node] = {}
+    for node in nodes:
+        for name in filter(None, node.outputs):
+            if name in writers or name in given:
+                raise Error(f"{node} writes the tensor {name!r}, which already has a value")
+            writers[name] = node
+    for name in outputs:
+        if name not in writers and name not in given:
+            raise Error(f"nothing computes the output {name!r}")
+    readers, waiting = defaultdict(list), [0] * len(nodes)
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.inputs):
+            if name in writers:
+                readers[name].append(index)
+                waiting[index] += 1
+            elif name not in given:
+                raise Error(f"{node} reads the tensor {name!r}, which nothing computes")
+    ready, ordered = [index for index, count in enumerate(waiting) if not count], []
+    while ready:
+        ordered.append(nodes[heapq.heappop(ready)])
+        for name in ordered[-1].outputs:
+            for index in readers[name]:
+                waiting[index] -= 1
+                if not waiting[index]:
+                    heapq.heappush(ready, index)
+    if len(ordered) < len(nodes):
+        raise Error(f"the graph has a cycle through {_on_a_cycle(nodes, set(ordered), writers)}")
+    return ordered
+
+
+def _on_a_cycle(nodes: Sequence[Node], placed: set[Node], writers: dict[str, Node]) -> Node:
+    node, seen = next(node for node in nodes if node not in placed), set()
+    while node not in seen:
+        seen.add(node)
+        node = next(writers[name] for name in node.inputs if name in writers and writers[name] not in placed)
+    return node
+
+
+def with_unique_names(nodes: Sequence[Node]) -> list[Node]:
+    """The second node called `add` becomes `add#2`."""
+    taken, result = {node.name for node in nodes}, []
+    counts: Counter[str] = Counter()
+    for node in nodes:
+        name = node.name
+        counts[name] += 1
+        if counts[name] > 1:
+            while f"{name}#{counts[name]}" in taken:
+                counts[name] += 1
+            node = replace(node, name=f"{name}#{counts[name]}")
+        result.append(node)
+    return result
+
+
+@cache
+def _required(op: str) -> tuple[list[int], list[str]]:
+    """The positions of the inputs, and the names of the attributes, that cannot be left out."""
+    schema = schema_of(op)
+    assert schema
+    optional = OpSchema.FormalParameterOption.Optional
+    positions = [position for position, each in enumerate(schema.inputs) if each.option != optional]
+    return positions, [name for name, each in schema.attributes.items() if each.required]
+
+
+def check_signature(node: Node) -> None:
+    """Holds one of ONNX's own operators to its schema."""
+    schema = None if node.domain else schema_of(node.op)
+    if not schema:
+        return
+    positions, names = _required(node.op)
+    if len(node.inputs) > schema.max_input or not 0 < len(node.outputs) <= schema.max_output:
+        raise Error(f"{node} cannot have {len(node.inputs)} inputs and {len(node.outputs)} outputs")
+    for position in positions:
+        if not any(node.inputs[position : position + 1]):
+            raise Error(f"{node} lacks its input {schema.inputs[position].name!r}")
+    for name in names:
+        if name not in node.attributes:
+            raise Error(f"{node} lacks its attribute {name!r}")
+    kinds = attribute_types(node.op)
+    for name, value in node.attributes.items():
+        if name not in kinds:
+            raise unknown("attribute", name, kinds, str(node))
+        if kinds[name] in _LISTS:
+            fits = isinstance(value, tuple) and all(isinstance(each, _LISTS[kinds[name]]) for each in value)
+        else:
+            fits = isinstance(value, _PYTHON_TYPES.get(kinds[name], ()))
+        if not fits:
+            kind = AttributeProto.AttributeType.Name(kinds[name]).lower()
+            raise Error(f"the attribute {name!r} of {node} must be of type {kind}")

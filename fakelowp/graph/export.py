@@ -1,0 +1,94 @@
+"""A graph as an ONNX model, from which frontends.onnx_model reads the same graph back."""
+
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from fakelowp import __version__
+from fakelowp.graph.model import Graph, Node, TensorType
+from fakelowp.graph.schemas import (
+    NEWEST_OPSET,
+    attribute_types,
+    is_own,
+    node_proto,
+    schema_of,
+    tensor_proto,
+    type_proto,
+)
+
+PINNED_KEY, MODULE_KEY, MIXED_KEY = "fakelowp.pinned", "fakelowp.module", "fakelowp.mixed"
+
+# From this opset on, operators only gain inputs, attributes and types. Runtimes lag behind the newest.
+LOWEST_OPSET = 18
+_METADATA_IR_VERSION = 10
+_REDEFINED = {"GroupNormalization": 21, "GridSample": 20, "DFT": 20}
+_NEW_WORDS = {("Pad", "wrap"): 19, ("Resize", "half_pixel_symmetric"): 19}
+
+
+def _admits(op: str, opset: int, attributes: frozenset[str], dtypes: tuple[np.dtype | None, ...]) -> bool:
+    schema = schema_of(op, opset)
+    if not schema or len(dtypes) > schema.max_input or not attributes <= attribute_types(op, opset).keys():
+        return False
+    formal = schema.inputs
+    return all(
+        dtype is None or _type_name(dtype) in formal[min(position, len(formal) - 1)].types
+        for position, dtype in enumerate(dtypes)
+    )
+
+
+def _type_name(dtype: np.dtype) -> str:
+    return f"tensor({onnx.TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(dtype)).lower()})"
+
+
+@cache
+def _lowest_opset(op: str, attributes: frozenset[str], dtypes: tuple[np.dtype | None, ...]) -> int:
+    opsets = range(_REDEFINED.get(op, LOWEST_OPSET), NEWEST_OPSET + 1)
+    choices = (
+        opset
+        for known in (dtypes, (None,) * len(dtypes))
+        for opset in opsets
+        if _admits(op, opset, attributes, known)
+    )
+    return next(choices, LOWEST_OPSET)
+
+
+def _opset_for(node: Node, graph: Graph) -> int:
+    if node.domain or is_own(node):
+        return LOWEST_OPSET
+    given = {name: value for name, value in node.attributes.items() if value is not None}
+    dtypes = tuple(graph.types.get(name, TensorType()).dtype for name in node.inputs)
+    needs = [_lowest_opset(node.op, frozenset(given), dtypes)]
+    needs += [_NEW_WORDS.get((node.op, value), 0) for value in given.values() if isinstance(value, str)]
+    if node.op == "Cast":  # it writes the types that it reads
+        needs.append(_lowest_opset("Cast", frozenset(), (graph.types[node.outputs[0]].dtype,)))
+    return max(needs)
+
+
+def _value_info(name: str, graph: Graph) -> onnx.ValueInfoProto:
+    return helper.make_value_info(name, type_proto(graph.types.get(name, TensorType())))
+
+
+def to_onnx(graph: Graph) -> onnx.ModelProto:
+    """The model has the lowest opset that expresses the graph."""
+    model = onnx.ModelProto(producer_name="fakelowp", producer_version=__version__)
+    model.graph.name = graph.name or "graph"
+    for node in graph.nodes:
+        proto = node_proto(node)
+        for key, value in ((PINNED_KEY, node.pinned), (MODULE_KEY, node.module)):
+            if value:
+                proto.metadata_props.add(key=key, value=value)
+        model.graph.node.append(proto)
+    model.graph.input.extend(_value_info(name, graph) for name in graph.inputs)
+    model.graph.output.extend(_value_info(name, graph) for name in graph.outputs)
+    for name, array in graph.constants.items():
+        model.graph.initializer.append(tensor_proto(array, name))
+    if graph.mixed is not None:
+        model.metadata_props.add(key=MIXED_KEY, value=str(graph.mixed).lower())
+    opset = max((_opset_for(node, graph) for node in graph.nodes), default=LOWEST_OPSET)
+    model.opset_import.add(domain="", version=opset)
+    model.ir_version = max(helper.find_min_ir_version_for(list(model.opset_import)), _METADATA_IR_VERSION)
+    for domain in sorted({node.domain for node in model.graph.node} - {""}):
+        model.opset_import.add(domain=domain, version=1)
+    return model

@@ -1,0 +1,124 @@
+"""Fetches four public models from Hugging Face and exports them, for tests and benchmarks.
+
+Exports are kept under ~/.cache/fakelowp-models, so each is made once.
+"""
+
+import fcntl
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from fakelowp.frontends.tensor_files import read_tensors, write_tensors
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fakelowp-models"
+TEXT = "translate English to German: The house is wonderful, and the garden behind it is even better."
+
+
+def resnet18():
+    """timm's weights in a module of our own, since timm would bring a torch of its own."""
+    import torch
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+    from torch import nn
+
+    class Block(nn.Module):
+        def __init__(self, before, after):
+            super().__init__()
+            stride = after // before
+            self.conv1, self.bn1 = nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after)
+            self.conv2, self.bn2 = nn.Conv2d(after, after, 3, 1, 1, bias=False), nn.BatchNorm2d(after)
+            shortcut = nn.Conv2d(before, after, 1, stride, bias=False), nn.BatchNorm2d(after)
+            self.downsample = nn.Sequential(*(shortcut if stride > 1 else ()))
+
+        def forward(self, x):
+            return torch.relu(self.bn2(self.conv2(torch.relu(self.bn1(self.conv1(x))))) + self.downsample(x))
+
+    class ResNet(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
+            self.layer1, self.layer2, self.layer3, self.layer4 = (
+                nn.Sequential(Block(max(width // 2, 64), width), Block(width, width))
+                for width in (64, 128, 256, 512)
+            )
+            self.fc = nn.Linear(512, 1000)
+
+        def forward(self, image):
+            x = torch.max_pool2d(torch.relu(self.bn1(self.conv1(image))), 3, 2, 1)
+            return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
+
+    module = ResNet()
+    module.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    return module.eval()
+
+
+def _tokens(repository, names):
+    from transformers import AutoTokenizer
+
+    encoded = AutoTokenizer.from_pretrained(repository)(TEXT, return_tensors="np")
+    return {name: encoded[name].astype(np.int64) for name in names}
+
+
+def _export(module, feeds, path, **options):
+    import torch
+
+    tensors = tuple(map(torch.from_numpy, feeds.values()))
+    names = {"input_names": list(feeds), "output_names": ["output"]}
+    torch.onnx.export(module.eval(), tensors, path, verbose=False, **names, **options)
+    return feeds
+
+
+def _export_transformer(kind, repository, path, **arguments):
+    import torch
+    import transformers
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = getattr(transformers, kind).from_pretrained(repository, attn_implementation="eager")
+
+        def forward(self, input_ids, attention_mask):
+            return self.model(input_ids=input_ids, attention_mask=attention_mask, **arguments)[0]
+
+    return _export(FirstOutput(), _tokens(repository, ["input_ids", "attention_mask"]), path)
+
+
+def _make_minilm(path):
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    feeds = _tokens(
+        "sentence-transformers/all-MiniLM-L6-v2", ["input_ids", "attention_mask", "token_type_ids"]
+    )
+    return {
+        name: np.pad(array, ((0, 0), (0, 4))) for name, array in feeds.items()
+    }  # so that the mask matters
+
+
+def _make_resnet18(path):
+    image = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
+    return _export(resnet18(), {"image": image}, path, optimize=False)  # BatchNorm stays, as torch runs it
+
+
+_MAKERS = {
+    "flan-t5-small": lambda path: _export_transformer("T5EncoderModel", "google/flan-t5-small", path),
+    "distilgpt2": lambda path: _export_transformer(
+        "GPT2LMHeadModel", "distilbert/distilgpt2", path, use_cache=False
+    ),
+    "minilm": _make_minilm,
+    "resnet18": _make_resnet18,
+}
+NAMES = tuple(_MAKERS)
+
+
+def real_model(name):
+    """The path of the model's ONNX file, and inputs for it, which lie beside it in inputs.npz."""
+    folder = CACHE / name
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "inputs.npz").exists():  # written last, so an interrupted export starts again
+            write_tensors(folder / "inputs.npz", _MAKERS[name](folder / "model.onnx"))
+    return folder / "model.onnx", read_tensors(folder / "inputs.npz")
