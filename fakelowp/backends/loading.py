@@ -11,14 +11,14 @@ from pkgutil import resolve_name
 from typing import Any
 
 from fakelowp.backends.protocol import Backend
-from fakelowp.backends.registry import Entry, all_entries, find_entry
+from fakelowp.backends.registry import DEFAULT_TIMEOUT, Entry, all_entries, find_entry
 from fakelowp.errors import Error, unknown
 from fakelowp.files import MAX_TOML_BYTES, read_bytes
+from fakelowp.graph.custom import LIBRARY_PATHS
 from fakelowp.profiles import Profile, load_builtin, load_profile
 from fakelowp.profiles.loading import split_options
 
 DEFAULT_PROFILE = "nnpi"
-DEFAULT_TIMEOUT = 300.0
 
 _FOLLOW_A_PROFILE = ("reference", "emulator")
 _COMMON_OPTIONS = ("format", "isolate", "timeout")
@@ -59,7 +59,8 @@ def load_backend(given: str | os.PathLike[str] | Profile | Backend) -> Backend:
     if not isinstance(given, str | os.PathLike):
         return _checked(given, "a backend must be a string such as 'emulator:nnpi', or an object")
     spec, entry = _resolve(os.fspath(given))
-    return _load(spec, entry, _profile_content(spec), tuple(map(os.environ.get, _ENVIRONMENT)))
+    folder = os.getcwd() if spec.options else ""  # an option may be a relative path
+    return _load(spec, entry, _profile_content(spec), folder, *map(os.environ.get, _ENVIRONMENT))
 
 
 def names_code(text: str) -> bool:
@@ -98,46 +99,61 @@ def _load(spec: Spec, entry: Entry, *cache_key: object) -> Backend:
         raise Error(f"the backend {spec.name} is not installed: {remedy}")
     options = dict(spec.options)
     timeout = _seconds(options["timeout"]) if "timeout" in options else DEFAULT_TIMEOUT
-    isolated = _flag(options["isolate"]) if "isolate" in options else entry.isolated or "timeout" in options
-    if not isolated and "timeout" in options:
-        raise Error(f"timeout needs a worker process, so it cannot go with isolate=false in {str(spec)!r}")
-    plain = spec.without("isolate", "timeout")
+    if "isolate" in options:
+        isolated = _flag(options["isolate"])
+    else:
+        isolated = "timeout" in options or (entry.worker != "optional" and os.name == "posix")
+    if os.name != "posix" and (isolated or entry.worker == "own"):
+        raise Error(f"{spec} needs a worker process, which needs Linux or macOS")
+    if entry.worker == "own" and not isolated:
+        raise Error(f"{spec.name} runs in a second interpreter, so it cannot take isolate=false")
+    plain, profile = spec.without("isolate", "timeout"), None
     if spec.name in _FOLLOW_A_PROFILE:
         profile = load_profile(_joined(spec.profile or DEFAULT_PROFILE, dict(plain.options)))
-        backend: Backend = _factory(spec.name, entry)(profile)
-        if not isolated:
-            return backend
-        from fakelowp.backends.isolation import Isolated
+    if isolated and entry.worker != "own":
+        from fakelowp.backends.workers.isolated import Isolated
 
+        if callable(entry.factory) and not LIBRARY_PATHS:
+            raise Error(f"{spec.name} was registered from Python, so a worker process cannot load it")
+        if spec.name == "exact":
+            profile = _build(plain, entry).profile  # type: ignore[attr-defined]
         return Isolated(str(spec), str(plain), timeout, profile)
-    if isolated:
-        from fakelowp.backends.isolation import Isolated
-
-        return Isolated(str(spec), str(plain), timeout)
-    return _build(plain, entry)
+    if profile and "timeout" not in options:
+        return _factory(spec.name, entry)(profile)
+    return _build(spec, entry)
 
 
 def _build(spec: Spec, entry: Entry) -> Backend:
     factory = _factory(spec.name, entry)
-    options = dict(spec.options) | ({"profile": spec.profile} if spec.profile else {})
     parameters = inspect.signature(factory).parameters
-    format = None if "format" in parameters or spec.name == "exact" else options.pop("format", None)
+    options = dict(spec.without("isolate").options) | ({"profile": spec.profile} if spec.profile else {})
+    if "timeout" in options and "timeout" not in parameters:
+        raise Error(f"timeout needs a worker process, so it cannot go with isolate=false in {str(spec)!r}")
+    common = ("isolate", "timeout") if spec.name == "exact" else _COMMON_OPTIONS
+    format = options.pop("format", None) if "format" in common and "format" not in parameters else None
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         options = {key if key in parameters else key.lower(): value for key, value in options.items()}
         if spec.profile and "profile" not in parameters:
             raise Error(
                 f"the backend {spec.name} has its own arithmetic and takes no profile; "
-                f"to choose the graph's float type, write {spec.name},format=fp16"
+                "to choose the graph's float type, give it an option such as format=fp16"
             )
-        for key in options.keys() - parameters.keys():
-            common = ("isolate", "timeout") if spec.name == "exact" else _COMMON_OPTIONS
-            raise unknown("option", key, [*parameters, *common], f"the backend {spec.name}")
+        for key in options:
+            if key not in parameters:
+                raise unknown("option", key, [*parameters, *common], f"the backend {spec.name}")
+    try:
+        inspect.signature(factory).bind(**options)
+    except TypeError as error:
+        raise Error(f"the options of the backend {spec.name} are incomplete: {error}") from None
     backend = _checked(factory(**options), f"the backend {spec.name} must be an object")
-    if format is None:
-        return backend
-    from fakelowp.backends.converting import Converting
+    if format is not None:
+        from fakelowp.backends.converting import Converting
 
-    return Converting(str(spec), backend, format)
+        return Converting(str(spec), backend, format)
+    # Dumps record the name, so it has to load this backend again.
+    if backend.name != str(spec):
+        backend.name = str(spec)
+    return backend
 
 
 def _factory(name: str, entry: Entry) -> Callable[..., Backend]:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fakelowp.backends.protocol import Backend
 from fakelowp.errors import Error
 
 ENTRY_POINT_GROUP = "fakelowp.backends"
+DEFAULT_TIMEOUT = 300.0
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Entry:
     factory: str | Callable[..., Backend]
     # What to do to make the backend usable here; "" if it is.
     lack: Callable[[], str] = str
-    isolated: bool = True
+    # Whether it runs in a worker: if asked, unless asked not to, or always in one that it starts.
+    worker: Literal["optional", "default", "own"] = "default"
     plug_in: bool = False
 
 
@@ -61,10 +63,14 @@ def _lacks_legacy_python() -> str:
 
 _BUILT_IN = {
     "reference": Entry(
-        "a profile in plain NumPy: the specification", "fakelowp.backends.builtin:Reference", isolated=False
+        "a profile in plain NumPy: the specification",
+        "fakelowp.backends.builtin:Reference",
+        worker="optional",
     ),
-    "emulator": Entry("a profile in compiled kernels", "fakelowp.backends.builtin:Emulator", isolated=False),
-    "exact": Entry("float64, with no narrow rounding", "fakelowp.backends.builtin:Exact", isolated=False),
+    "emulator": Entry(
+        "a profile in compiled kernels", "fakelowp.backends.builtin:Emulator", worker="optional"
+    ),
+    "exact": Entry("float64, with no narrow rounding", "fakelowp.backends.builtin:Exact", worker="optional"),
     "tvm": Entry(
         "Apache TVM, through Relax and LLVM",
         "fakelowp.backends.compilers.tvm:Tvm",
@@ -87,21 +93,17 @@ _BUILT_IN = {
         "fakelowp.backends.pytorch:Torch",
         partial(_lacks_extra, "torch", "torch", "torch"),
     ),
-    # These two start a worker of their own, in the second interpreter.
     "caffe2": Entry(
-        "Caffe2 from PyTorch 1.10.2", "fakelowp.backends.legacy.caffe2:Caffe2", _lacks_legacy_python
+        "Caffe2 from PyTorch 1.10.2", "fakelowp.backends.legacy.caffe2:Caffe2", _lacks_legacy_python, "own"
     ),
     "mxnet": Entry(
-        "MXNet 1.9.1, with gradients", "fakelowp.backends.legacy.mxnet:MxNet", _lacks_legacy_python
+        "MXNet 1.9.1, with gradients", "fakelowp.backends.legacy.mxnet:MxNet", _lacks_legacy_python, "own"
     ),
     "onnxifi": Entry(
         "the ONNXIFI library that OSS_ONNXIFI_LIB or library= names", "fakelowp.backends.onnxifi:Onnxifi"
     ),
 }
 _registered: dict[str, Entry] = {}
-
-# The shared libraries that the user has loaded, which every worker loads too.
-LOADED_LIBRARIES: list[str] = []
 
 
 def register_backend(name: str, factory: Callable[..., Backend], description: str = "") -> None:
@@ -110,7 +112,7 @@ def register_backend(name: str, factory: Callable[..., Backend], description: st
         raise Error(f"{name!r} cannot name a backend: use letters, digits, '_', '-' and '.'")
     if find_entry(name.lower()):
         raise Error(f"there is already a backend named {name!r}")
-    _registered[name.lower()] = Entry(description, factory, isolated=False)
+    _registered[name.lower()] = Entry(description, factory, worker="optional")
 
 
 def unregister_backend(name: str) -> None:

@@ -1,0 +1,1 @@
+"""The backends that take an ONNX model: TVM, IREE and ONNX Runtime."""

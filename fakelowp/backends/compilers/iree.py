@@ -1,0 +1,65 @@
+"""IREE: its ONNX importer, and its compiler for the `llvm-cpu` target."""
+
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import onnx
+from iree import compiler, runtime
+from iree.compiler import ir
+from iree.compiler.extras import onnx_importer
+from iree.compiler.passmanager import PassManager
+
+from fakelowp.backends.compilers.base import Compiler, Executable
+from fakelowp.errors import Unsupported
+
+_FLAGS = (
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+    "--iree-input-demote-f64-to-f32=false",  # by default it would not run the declared types
+    "--mlir-disable-threading",
+)
+
+
+class Iree(Compiler):
+    refusal = re.compile(r"(?i)failed to legalize operation 'torch\.|unimplemented|unsupported|not supported")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.name = "iree"
+        self.versions = {name: version(name) for name in ("iree-base-compiler", "iree-base-runtime")}
+        self._config = runtime.Config("local-sync")
+
+    def _accept(self, model: onnx.ModelProto) -> None:
+        module = _imported(model)
+        with module.context:
+            PassManager.parse("builtin.module(func.func(convert-torch-onnx-to-torch))").run(module)
+        if '"onnx.' in module.get_asm():
+            raise Unsupported("IREE has no lowering for it")
+
+    def _build(self, model: onnx.ModelProto) -> Executable:
+        source = _imported(model).get_asm(binary=True)
+        binary = compiler.compile_str(source, input_type="onnx", extra_args=_FLAGS)
+        module = runtime.VmModule.copy_buffer(self._config.vm_instance, binary)
+        main = runtime.load_vm_module(module, self._config)["main"]
+        several = len(model.graph.output) > 1
+
+        def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+            results = main(*arrays)
+            return [np.array(result.to_host()) for result in (results if several else [results])]
+
+        return run
+
+
+def _imported(model: onnx.ModelProto) -> Any:
+    model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    model.graph.name = "main"
+    info = onnx_importer.ModelInfo(model)
+    context = ir.Context()
+    context.enable_multithreading(False)
+    module = info.create_module(context=context).operation
+    onnx_importer.NodeImporter.define_function(info.main_graph, module).import_all()
+    return module

@@ -1,0 +1,119 @@
+"""The `format=` option of a real backend: the graph is converted to that float type first."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from fakelowp.backends.protocol import Backend, Program
+from fakelowp.errors import Error
+from fakelowp.graph import Graph, Node, Tensors
+from fakelowp.graph.precision import data_positions, made_dtype
+from fakelowp.profiles import parse_format
+from fakelowp.profiles.formats import format_of
+
+# Their parameters follow the data. Other operators' parameters, such as scales, keep their type.
+_ONE_TYPE = ("Pow", "BatchNormalization", "SparseLengthsReduce")
+
+
+class Converting:
+    def __init__(self, name: str, backend: Backend, format: str) -> None:
+        self.name, self._backend, self.format = name, backend, parse_format(format)
+        if self.format.dtype is None:
+            raise Error(f"{self.format} is not a type that a graph can declare, so {name} cannot run it")
+        self._dtype: np.dtype = self.format.dtype
+        self.preferred_format = self.format.name
+        self.versions = getattr(backend, "versions", {})
+        # `supports` is asked about each node of a graph in turn.
+        self._converted = lru_cache(maxsize=1)(partial(convert, dtype=self._dtype))
+
+    def supports(self, node: Node, graph: Graph) -> bool:
+        converted = self._converted(graph)
+        return self._backend.supports(converted.nodes[graph.nodes.index(node)], converted)
+
+    def compile(self, graph: Graph) -> Program:
+        converted = self._converted(graph)
+        program = self._backend.compile(converted)
+
+        def run(feeds: Mapping[str, np.ndarray]) -> Tensors:
+            return self._widened(program(_fed(converted, feeds)), graph)
+
+        if hasattr(program, "placement"):
+            run.placement = program.placement  # type: ignore[attr-defined]
+        return run
+
+    @property
+    def gradients(self) -> Callable[[Graph, Tensors, Tensors], Tensors]:
+        return partial(self._gradients, self._backend.gradients)  # type: ignore[attr-defined]
+
+    def _gradients(
+        self, differentiate: Callable[..., Tensors], graph: Graph, feeds: Tensors, output_gradients: Tensors
+    ) -> Tensors:
+        converted = self._converted(graph)
+        given = {name: _cast(array, self._dtype) for name, array in output_gradients.items()}
+        return self._widened(differentiate(converted, _fed(converted, feeds), given), graph)
+
+    def _widened(self, results: Tensors, graph: Graph) -> Tensors:
+        """A result gets the type that the user's graph declares, unless that would round it."""
+        widened = dict(results)
+        for name, array in results.items():
+            declared = graph.types[name].dtype if name in graph.types else None
+            format = None if declared is None else format_of(declared)
+            if format and array.dtype == self._dtype and format.holds(self.format):
+                widened[name] = array.astype(declared)
+        return widened
+
+
+def convert(graph: Graph, dtype: np.dtype) -> Graph:
+    """The graph with all of its float data in one type. Nodes keep their positions."""
+    kept = _parameters(graph)
+    inputs = {
+        name: replace(type, dtype=dtype) if _is_float(type.dtype) and name not in kept else type
+        for name, type in graph.inputs.items()
+    }
+    constants = {
+        name: array if name in kept else _cast(array, dtype) for name, array in graph.constants.items()
+    }
+    nodes = tuple(_retyped(node, dtype) if kept.isdisjoint(node.outputs) else node for node in graph.nodes)
+    return replace(graph, nodes=nodes, inputs=inputs, constants=constants, mixed=None)
+
+
+def _parameters(graph: Graph) -> set[str]:
+    """The tensors that only ever end up as parameters, such as the scales of a Resize."""
+    data, parameters = set(graph.outputs), set()
+    for node in reversed(graph.nodes):
+        positions = range(len(node.inputs)) if node.op in _ONE_TYPE else data_positions(node)
+        makes_data = not data.isdisjoint(node.outputs) or parameters.isdisjoint(node.outputs)
+        for position, name in enumerate(node.inputs):
+            (data if makes_data and position in positions else parameters).add(name)
+    return parameters - data
+
+
+def _retyped(node: Node, dtype: np.dtype) -> Node:
+    if node.domain or not _is_float(made_dtype(node)):
+        return node
+    changed: dict[str, Any]
+    if node.op == "Cast":
+        from onnx.helper import np_dtype_to_tensor_dtype
+
+        changed = {"to": np_dtype_to_tensor_dtype(dtype)}
+    else:
+        changed = {"value": _cast(node.attributes.get("value", np.zeros(1)), dtype)}
+    return replace(node, attributes={**node.attributes, **changed})
+
+
+def _is_float(dtype: np.dtype | None) -> bool:
+    return dtype is not None and format_of(dtype) is not None
+
+
+def _cast(array: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
+    if not (_is_float(array.dtype) and _is_float(dtype)):
+        return array
+    with np.errstate(all="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def _fed(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Tensors:
+    return {name: _cast(feeds[name], type.dtype) for name, type in graph.inputs.items()}

@@ -1,0 +1,96 @@
+"""MXNet 1.9.1, with its gradients and with the operators of an extension library."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from fakelowp.backends.legacy import legacy_worker
+from fakelowp.backends.legacy.mxnet_calls import OPERATOR_NAMES, Step, translate
+from fakelowp.backends.protocol import Program
+from fakelowp.backends.registry import DEFAULT_TIMEOUT
+from fakelowp.backends.runtime import Runtime, declared_feeds, differentiable
+from fakelowp.errors import BackendFailure, Error, Unsupported, unknown
+from fakelowp.graph import Graph, Node, Tensors
+from fakelowp.operators import COMPUTING
+
+_DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
+
+
+class MxNet(Runtime):
+    """An option such as `MatMul=my_gemm` has an operator of the library run in place of MXNet's own."""
+
+    preferred_format = "fp32"  # on a CPU it has no fp16 products
+    refusal = re.compile(
+        r"(?i)not (yet )?(implemented|support)|unsupported|only supports?|only supported|uniform type"
+        r"|Error calling (InferShape|InferType|ParseAttrs)"
+    )
+
+    def __init__(self, library: str = "", timeout: str = str(DEFAULT_TIMEOUT), **stand_ins: str) -> None:
+        super().__init__()
+        self.name = "mxnet"
+        path = Path(library).expanduser().resolve()
+        if library and not path.is_file():
+            raise Error(f"there is no MXNet extension library at {path}")
+        by_lower_case = {op.lower(): op for op in COMPUTING}
+        for key in stand_ins:
+            if key.lower() not in by_lower_case:
+                raise unknown(
+                    "option", key, ["library", "format", "timeout", *COMPUTING], "the backend mxnet"
+                )
+        self._worker = legacy_worker("mxnet", timeout)
+        version, added = self._worker.start(str(path) if library else "")
+        self.versions = {"mxnet": version}
+        self._added = {name for name in added if not name.startswith("_backward_")}
+        for name in stand_ins.values():
+            if name not in self._added:
+                raise unknown("operator", name, self._added, library or "MXNet, as no library= is given")
+        self._stand_ins = {by_lower_case[key.lower()]: name for key, name in stand_ins.items()}
+
+    def _knows(self, node: Node, graph: Graph) -> bool:
+        return node.op in (self._added if node.domain else OPERATOR_NAMES | self._stand_ins.keys())
+
+    def compile(self, graph: Graph) -> Program:
+        steps = self._steps(graph)
+
+        def run(feeds: Mapping[str, np.ndarray]) -> Tensors:
+            with self._failing_as(BackendFailure):
+                results = self._worker.call("run", steps, _tensors(graph, steps, feeds), graph.outputs)
+            return {
+                name: _restored(name, array, graph)
+                for name, array in zip(graph.outputs, results, strict=True)
+            }
+
+        return run
+
+    def gradients(self, graph: Graph, feeds: Tensors, output_gradients: Tensors) -> Tensors:
+        steps, wanted = self._steps(graph), differentiable(graph, feeds)
+        statistics = {
+            name for node in graph.nodes if node.op == "BatchNormalization" for name in node.outputs[1:]
+        }
+        given = {
+            name: np.atleast_1d(array) for name, array in output_gradients.items() if name not in statistics
+        }
+        with self._failing_as(BackendFailure):
+            results = self._worker.call("gradients", steps, _tensors(graph, steps, feeds), given, wanted)
+        return {name: array.reshape(feeds[name].shape) for name, array in zip(wanted, results, strict=True)}
+
+    def _steps(self, graph: Graph) -> list[Step]:
+        self._require_known(graph)
+        return translate(graph, self._stand_ins | {node.op: node.op for node in graph.nodes if node.domain})
+
+
+def _tensors(graph: Graph, steps: list[Step], feeds: Mapping[str, np.ndarray]) -> Tensors:
+    read = {name for _, inputs, _, _ in steps for name in inputs}.union(graph.outputs)
+    constants = {name: array for name, array in graph.constants.items() if name in read}
+    tensors = constants | declared_feeds(graph, feeds)
+    for array in tensors.values():
+        if array.dtype.name not in _DTYPES or not array.size:
+            raise Unsupported(f"MXNet has no {array.dtype.name if array.size else 'empty'} tensors")
+    return {name: np.atleast_1d(array) for name, array in tensors.items()}
+
+
+def _restored(name: str, array: np.ndarray, graph: Graph) -> np.ndarray:
+    is_scalar = name in graph.types and graph.types[name].shape == () and array.shape == (1,)
+    return array.reshape(()) if is_scalar else array

@@ -1,0 +1,325 @@
+"""Each of our operators as calls of MXNet's."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from fakelowp.backends.runtime import is_static
+from fakelowp.errors import Unsupported
+from fakelowp.graph import Graph, Node
+from fakelowp.graph.windows import Windows, place_windows
+
+# MXNet's operator, its inputs, its outputs and its parameters.
+Step = tuple[str, list[str], list[str], dict[str, Any]]
+
+
+@dataclass
+class Value:
+    """A tensor of the plan. Only those of the graph have a known shape."""
+
+    name: str
+    steps: list[Step] = field(repr=False)
+    shape: tuple[int, ...] = ()
+    constant: np.ndarray | None = None
+
+    def calls(self, op: str, count: int, *others: "Value | None", **parameters: Any) -> list["Value"]:
+        names = [f"\0{len(self.steps)}.{i}" for i in range(count)]  # no tensor of a graph has such a name
+        self.steps.append((op, [each.name for each in (self, *others) if each], names, parameters))
+        return [Value(name, self.steps) for name in names]
+
+    def call(self, op: str, /, *others: "Value | None", **parameters: Any) -> "Value":
+        return self.calls(op, 1, *others, **parameters)[0]
+
+    def reshaped(self, shape: Sequence[int]) -> "Value":
+        """MXNet has no scalars, so one is kept as a vector of one."""
+        return self.call("reshape", shape=tuple(shape) or (1,))
+
+    def numbers(self) -> list[Any]:
+        _require(self.constant is not None, "axes and limits only as constants")
+        return np.ravel(self.constant).tolist()  # type: ignore[arg-type]
+
+
+def _require(condition: object, what: str) -> None:
+    if not condition:
+        raise Unsupported(f"MXNet has {what}")
+
+
+def _gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    if (alpha, beta, transA, transB) == (1, 1, 0, 1) and (not c or c.shape == b.shape[:1]):
+        return a.call("FullyConnected", b, c, num_hidden=b.shape[0], no_bias=not c)
+    layout = {"transpose_a": bool(transA), "transpose_b": bool(transB), "alpha": alpha}
+    if not c:
+        return a.call("linalg_gemm2", b, **layout)
+    shape = a.shape[transA], b.shape[1 - transB]
+    start = c.reshaped((1, 1, *c.shape)[-2:]).call("broadcast_to", shape=shape)
+    return a.call("linalg_gemm", b, start, beta=beta, **layout)
+
+
+def _matmul(a: Value, b: Value) -> Value:
+    if len(b.shape) <= 2 and (len(a.shape) > 1) == (len(b.shape) > 1):
+        return a.call("dot", b)
+    left, right = (1, *a.shape)[-2:], b.shape[-2:] if len(b.shape) > 1 else (*b.shape, 1)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (
+        x.reshaped((*(1,) * len(batch), *x.shape[:-2], *matrix)[-len(batch) - 2 :])
+        .call("broadcast_to", shape=(*batch, *matrix))
+        .reshaped((-1, *matrix))
+        for x, matrix in ((a, left), (b, right))
+    )
+    return a.call("batch_dot", b)
+
+
+def _placing(windows: Windows) -> dict[str, Any]:
+    _require(len(windows.kernel) <= 3, "at most three spatial axes")
+    _require(windows.before == windows.after, "only the same padding on both sides")
+    return {"kernel": windows.kernel, "stride": windows.strides, "pad": windows.before}
+
+
+def _conv(
+    x: Value, w: Value, bias: Value | None = None, *, group: int = 1, kernel_shape: Any = None, **placing: Any
+) -> Value:
+    windows = place_windows(x.shape[2:], w.shape[2:], **placing)
+    sizes = {"num_filter": w.shape[0], "num_group": group, "dilate": windows.dilations}
+    return x.call("Convolution", w, bias, no_bias=not bias, **sizes, **_placing(windows))
+
+
+def _conv_transpose(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Any = None,
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+) -> Value:
+    rank = len(x.shape) - 2
+    _require(rank <= 2 and pads[:rank] == pads[rank:], "Deconvolution over one or two axes, padded evenly")
+    _require(
+        all(map(int.__lt__, output_padding, strides or (1,) * rank)), "output padding only below the stride"
+    )
+    placing = {
+        "kernel": w.shape[2:],
+        "stride": strides,
+        "dilate": dilations,
+        "pad": pads[:rank],
+        "adj": output_padding,
+    }
+    return x.call(
+        "Deconvolution", w, bias, num_filter=w.shape[1] * group, num_group=group, no_bias=not bias, **placing
+    )
+
+
+def _pool(
+    kind: str,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    count_include_pad: int = 0,
+    storage_order: int = 0,
+    **placing: Any,
+) -> Value:
+    windows = place_windows(x.shape[2:], kernel_shape, **placing)
+    _require(max(windows.dilations) == 1 and not any(windows.overhang), "no dilation or ceil_mode in pools")
+    return x.call("Pooling", pool_type=kind, count_include_pad=bool(count_include_pad), **_placing(windows))
+
+
+def _global_pool(kind: str, x: Value) -> Value:
+    _require(3 <= len(x.shape) <= 5, "pools over one to three axes")
+    return x.call("Pooling", pool_type=kind, global_pool=True, kernel=x.shape[2:])
+
+
+def _batch_norm(
+    x: Value, *parameters: Value, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+) -> list[Value]:
+    """MXNet's momentum is ONNX's: the weight of the old statistics."""
+    options = {
+        "eps": epsilon,
+        "momentum": momentum,
+        "fix_gamma": False,
+        "use_global_stats": not training_mode,
+    }
+    return x.calls("BatchNorm", 3 if training_mode else 1, *parameters, **options)
+
+
+def _layer_norm(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    row = x.shape[axis:]
+    _require(
+        all(each.shape == row for each in (scale, bias) if each), "a scale and a bias for each column only"
+    )
+    shift = (bias or scale.call("zeros_like")).reshaped([-1])
+    return x.reshaped([-1, math.prod(row)]).call("LayerNorm", scale.reshaped([-1]), shift, eps=epsilon)
+
+
+def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return x.call("InstanceNorm", scale, bias, eps=epsilon)
+
+
+def _prelu(x: Value, slope: Value) -> Value:
+    sizes = (1,) * (len(x.shape) - len(slope.shape)) + slope.shape
+    # MXNet reads a vector as one slope for each entry of axis 1.
+    by_channel = len(sizes) > 1 and math.prod(sizes) == sizes[1] == x.shape[1]
+    return x.call("LeakyReLU", slope.reshaped([-1] if by_channel else sizes), act_type="prelu")
+
+
+def _selu(x: Value) -> Value:
+    return x.call("LeakyReLU", act_type="selu")
+
+
+def _gelu(x: Value, *, approximate: str = "none") -> Value:
+    _require(approximate == "none", "only the exact GELU")
+    return x.call("LeakyReLU", act_type="gelu")
+
+
+def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    limits = low.numbers()[0] if low else -math.inf, high.numbers()[0] if high else math.inf
+    _require(limits[0] <= limits[1], "no clip to an empty range")
+    return x.call("clip", a_min=limits[0], a_max=limits[1])
+
+
+def _reduce(
+    op: str,
+    fixed: Mapping[str, int],
+    x: Value,
+    axes: Value | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Value:
+    chosen = axes.numbers() if axes else []
+    _require(chosen or not noop_with_empty_axes, "no reduction over no axes")
+    return x.call(op, axis=sorted(axis % len(x.shape) for axis in chosen) or None, **fixed)
+
+
+def _cumulative_sum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    _require(not exclusive and not reverse, "only the plain cumulative sum")
+    return x.call("cumsum", axis=axis.numbers()[0] % len(x.shape))
+
+
+def _sum(*terms: Value) -> Value:
+    _require(len({term.shape for term in terms}) == 1, "no broadcasting in add_n")
+    return terms[0].call("add_n", *terms[1:])
+
+
+def _plain(op: str, /, **parameters: Any) -> Callable[..., Value]:
+    return lambda x, *others: x.call(op, *others, **parameters)
+
+
+def _folding(op: str) -> Callable[..., Value]:
+    return lambda *terms: reduce(_plain(op), terms)
+
+
+_SAME_NAME = ("Abs", "Sign", "Floor", "Ceil", "Reciprocal", "Sqrt", "Exp", "Log", "Tanh", "Erf", "Sin", "Cos")
+_REDUCTIONS = {
+    "ReduceSum": "sum",
+    "ReduceMean": "mean",
+    "ReduceMax": "max",
+    "ReduceMin": "min",
+    "ReduceProd": "prod",
+}
+
+# Every result is given its ONNX shape afterwards, which is all that the reshaping operators need.
+_OPERATORS: dict[str, Callable[..., Value | list[Value]]] = {
+    **{op: _plain(op.lower()) for op in (*_SAME_NAME, "Relu", "Sigmoid", "Softsign")},
+    **{op: _plain(f"broadcast_{op.lower()}") for op in ("Add", "Sub", "Mul", "Div")},
+    **{op: partial(_reduce, name, {}) for op, name in _REDUCTIONS.items()},
+    **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda x, *_, **__: x),
+    "Neg": _plain("negative"),
+    "Pow": _plain("broadcast_power"),
+    "Max": _folding("broadcast_maximum"),
+    "Min": _folding("broadcast_minimum"),
+    "Sum": _sum,
+    "Clip": _clip,
+    "Softplus": _plain("Activation", act_type="softrelu"),
+    "LeakyRelu": lambda x, *, alpha=0.01: x.call("LeakyReLU", act_type="leaky", slope=alpha),
+    "Elu": lambda x, *, alpha=1.0: x.call("LeakyReLU", act_type="elu", slope=alpha),
+    "PRelu": _prelu,
+    "Selu": _selu,
+    "Gelu": _gelu,
+    "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: x.call("hard_sigmoid", alpha=alpha, beta=beta),
+    "Softmax": lambda x, *, axis=-1: x.call("softmax", axis=axis),
+    "LogSoftmax": lambda x, *, axis=-1: x.call("log_softmax", axis=axis),
+    "CumSum": _cumulative_sum,
+    "MatMul": _matmul,
+    "Gemm": _gemm,
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "MaxPool": partial(_pool, "max"),
+    "AveragePool": partial(_pool, "avg"),
+    "GlobalMaxPool": partial(_global_pool, "max"),
+    "GlobalAveragePool": partial(_global_pool, "avg"),
+    "BatchNormalization": _batch_norm,
+    "LayerNormalization": _layer_norm,
+    "InstanceNormalization": _instance_norm,
+    "Transpose": lambda x, *, perm=(): x.call("transpose", axes=perm),
+    "Concat": lambda first, *rest, axis: first.call("concat", *rest, dim=axis),
+}
+OPERATOR_NAMES = frozenset(_OPERATORS)
+
+
+def translate(graph: Graph, extensions: Mapping[str, str]) -> list[Step]:
+    """`extensions` names the library's operator that runs each of these operators of the graph."""
+    steps: list[Step] = []
+    for node in graph.nodes:
+        inputs = [_value(name, graph, steps) if name else None for name in node.inputs]
+        if node.op in extensions:
+            attributes = {key: str(value) for key, value in node.attributes.items()}
+            steps.append(
+                (extensions[node.op], list(filter(None, node.inputs)), list(node.outputs), attributes)
+            )
+            continue
+        results = _built_in(node, inputs)
+        _require(not any(node.outputs[len(results) :]), f"only {len(results)} of the outputs of {node}")
+        for name, result in zip(node.outputs, results, strict=False):
+            if name:
+                steps.append(("reshape", [result.name], [name], {"shape": _shape(name, graph) or (1,)}))
+    return steps
+
+
+def _built_in(node: Node, inputs: list[Value | None]) -> list[Value]:
+    try:
+        inspect.signature(_OPERATORS[node.op]).bind(*inputs, **node.attributes)
+    except TypeError as error:
+        raise Unsupported(f"MXNet cannot run {node}: {error}") from None
+    results = _OPERATORS[node.op](*inputs, **node.attributes)
+    return results if isinstance(results, list) else [results]
+
+
+def _value(name: str, graph: Graph, steps: list[Step]) -> Value:
+    if name in graph.constants:
+        return Value(name, steps, graph.constants[name].shape, graph.constants[name])
+    made_by_library = name in graph.producers and graph.producers[name].domain
+    return Value(
+        name, steps, () if made_by_library and not is_static(graph.types.get(name)) else _shape(name, graph)
+    )
+
+
+def _shape(name: str, graph: Graph) -> tuple[int, ...]:
+    _require(is_static(graph.types.get(name)), f"to know the shape of {name!r}")
+    shape: Any = graph.types[name].shape
+    _require(0 not in shape, "no empty tensors")
+    return shape

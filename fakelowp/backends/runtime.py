@@ -1,0 +1,130 @@
+"""What the backends for other people's runtimes have in common."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fakelowp.backends.protocol import Program
+from fakelowp.errors import BackendFailure, Error, Unsupported
+from fakelowp.graph import Graph, Node, Tensors, TensorType
+from fakelowp.profiles.formats import format_of
+
+# Axes, sizes and limits are this small, and a runtime may need their values to accept a node.
+_SMALL = 64
+_REMEMBERED_ANSWERS = 4096
+
+
+class Runtime(ABC):
+    """A runtime is asked itself whether it supports a node, so that no table here can go stale."""
+
+    name: str
+    # How the runtime's own error messages say that it lacks something.
+    refusal: re.Pattern[str]
+
+    def __init__(self) -> None:
+        self._answers: dict[str, bool] = {}
+
+    @abstractmethod
+    def compile(self, graph: Graph) -> Program: ...
+
+    @abstractmethod
+    def _knows(self, node: Node, graph: Graph) -> bool:
+        """Whether the node is worth trying."""
+
+    def _try(self, graph: Graph) -> None:
+        """Takes a graph of one node far enough to raise Unsupported."""
+        self.compile(graph)({name: np.zeros(type.shape, type.dtype) for name, type in graph.inputs.items()})  # type: ignore[arg-type]
+
+    def supports(self, node: Node, graph: Graph) -> bool:
+        if not self._knows(node, graph):
+            return False
+        alone = _alone(node, graph)
+        if alone is None:
+            return True
+        if len(self._answers) > _REMEMBERED_ANSWERS:
+            self._answers.clear()
+        key = _signature(alone)
+        if key not in self._answers:
+            try:
+                self._try(alone)
+                self._answers[key] = True
+            except Error as error:  # any other failure is a finding, which the real run will make
+                self._answers[key] = not isinstance(error, Unsupported)
+        return self._answers[key]
+
+    def _require_known(self, graph: Graph) -> None:
+        if lacking := [str(node) for node in graph.nodes if not self._knows(node, graph)]:
+            raise Unsupported(f"{self.name} does not support {', '.join(lacking)}")
+
+    @contextmanager
+    def _failing_as(self, kind: type[BackendFailure]) -> Iterator[None]:
+        """Turns the runtime's exceptions into Unsupported if they are refusals, and else into `kind`."""
+        try:
+            yield
+        except Exception as error:
+            # A second interpreter's exceptions arrive as plain failures.
+            if isinstance(error, Error) and type(error) is not BackendFailure:
+                raise
+            text = str(error).strip() or type(error).__name__
+            lines = [line.strip() for line in text.splitlines()]
+            refusal = next(filter(self.refusal.search, lines), None)
+            if refusal or isinstance(error, NotImplementedError):
+                raise Unsupported(f"{self.name}: {refusal or lines[0]:.400}") from error
+            cause = next((line for line in lines if "error:" in line.lower()), lines[0])
+            raise kind(f"{self.name}: {cause:.400}", getattr(error, "stderr", "") or text) from error
+
+
+def is_static(type: TensorType | None) -> bool:
+    """Whether the dtype and every size are known."""
+    if type is None or type.dtype is None or type.shape is None:
+        return False
+    return all(isinstance(size, int) for size in type.shape)
+
+
+def declared_feeds(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Tensors:
+    """The feeds in the graph's order and declared types, in C order."""
+    if missing := [name for name in graph.inputs if name not in feeds]:
+        raise Error(f"the input {missing[0]!r} is missing")
+    with np.errstate(all="ignore"):
+        return {name: np.asarray(feeds[name], type.dtype, order="C") for name, type in graph.inputs.items()}
+
+
+def _alone(node: Node, graph: Graph) -> Graph | None:
+    """The node as a graph, unless it depends on more of its surroundings than their types."""
+    inputs, constants = {}, {}
+    for name in filter(None, node.inputs):
+        type = graph.types.get(name)
+        if name in graph.constants and graph.constants[name].size <= _SMALL:
+            constants[name] = graph.constants[name]
+        elif type and is_static(type) and (name in graph.inputs or not _may_be_shape(type)):
+            inputs[name] = type
+        else:
+            return None
+    return replace(
+        graph, nodes=(node,), inputs=inputs, outputs=tuple(filter(None, node.outputs)), constants=constants
+    )
+
+
+def _may_be_shape(type: TensorType) -> bool:
+    return len(type.shape or ()) <= 1 and type.dtype is not None and type.dtype.kind == "i"
+
+
+def _signature(graph: Graph) -> str:
+    def described(value: Any) -> Any:
+        return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+    (node,) = graph.nodes
+    inputs = [described(graph.constants.get(name, graph.inputs.get(name))) for name in node.inputs]
+    attributes = {key: described(value) for key, value in node.attributes.items()}
+    return repr((node.op, node.domain, inputs, attributes, list(map(bool, node.outputs))))
+
+
+def differentiable(graph: Graph, feeds: Mapping[str, np.ndarray]) -> list[str]:
+    """The inputs that get a gradient: the float ones, except for running statistics."""
+    statistics = {name for node in graph.nodes if node.op == "BatchNormalization" for name in node.inputs[3:]}
+    return [name for name in graph.inputs if format_of(feeds[name].dtype) and name not in statistics]

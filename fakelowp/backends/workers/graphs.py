@@ -1,0 +1,37 @@
+"""Graphs and types as data that a worker's channel can carry."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from fakelowp.graph import Graph, Node, TensorType
+
+Message = dict[str, Any]
+
+
+def types_to_message(types: Mapping[str, TensorType]) -> Message:
+    return {
+        name: (None if type.dtype is None else type.dtype.name, type.shape) for name, type in types.items()
+    }
+
+
+def types_from_message(message: Message) -> dict[str, TensorType]:
+    return {name: TensorType(dtype and np.dtype(dtype), shape) for name, (dtype, shape) in message.items()}
+
+
+def graph_to_message(graph: Graph) -> Message:
+    return _fields(graph) | {
+        "nodes": list(map(_fields, graph.nodes)),
+        "inputs": types_to_message(graph.inputs),
+    }
+
+
+def graph_from_message(message: Message) -> Graph:
+    nodes = tuple(Node(**node) for node in message["nodes"])
+    return Graph(**message | {"nodes": nodes, "inputs": types_from_message(message["inputs"])})
+
+
+def _fields(record: Graph | Node) -> Message:
+    return {field.name: getattr(record, field.name) for field in fields(record)}

@@ -1,0 +1,74 @@
+"""What a worker does for an isolated backend. Each function answers the request of its name."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+
+from fakelowp.backends import load_backend
+from fakelowp.backends.workers.graphs import Message, graph_from_message, types_from_message
+from fakelowp.backends.workers.isolated import OPTIONAL_METHODS
+from fakelowp.graph import Tensors
+from fakelowp.graph.custom import LIBRARY_PATHS
+
+_backend: Any
+_kept: dict[int, Any] = {}  # graphs and programs, by the parent's key for them
+
+
+def start(spec: str, libraries: Sequence[str]) -> Message:
+    global _backend
+    prepare(libraries, (), 0)
+    _backend = load_backend(spec)
+    return {
+        "versions": getattr(_backend, "versions", {}),
+        "preferred_format": getattr(_backend, "preferred_format", None),
+        "format": str(getattr(_backend, "format", None) or ""),
+        "methods": [name for name in OPTIONAL_METHODS if hasattr(_backend, name)],
+    }
+
+
+def prepare(libraries: Sequence[str], released: Sequence[int], wanted: int) -> bool:
+    """Catches up with the parent, and says whether this process has what it wants."""
+    for path in libraries:
+        if Path(path) not in LIBRARY_PATHS:
+            resolve_name("fakelowp.library:load")(path)  # by name, since that layer is above this one
+    for key in released:
+        _kept.pop(key, None)
+    return wanted in _kept
+
+
+def keep(key: int, graph: Message) -> None:
+    _kept[key] = graph_from_message(graph)
+
+
+def supports(graph: int) -> list[bool]:
+    return [bool(_backend.supports(node, _kept[graph])) for node in _kept[graph].nodes]
+
+
+def compile(key: int, graph: int) -> dict[str, str] | None:
+    _kept[key] = _backend.compile(_kept[graph])
+    return getattr(_kept[key], "placement", None)
+
+
+def run(program: int, feeds: Tensors) -> Tensors:
+    return {name: np.asarray(array) for name, array in _kept[program](feeds).items()}
+
+
+def gradients(graph: int, feeds: Tensors, output_gradients: Tensors) -> Tensors:
+    return _backend.gradients(_kept[graph], feeds, output_gradients)
+
+
+def review(graph: int) -> bool:
+    return bool(_backend.review(_kept[graph]))
+
+
+def supports_operator(operator: bytes, types: Message, weights: Tensors) -> bool:
+    return bool(_backend.supports_operator(operator, types_from_message(types), weights))
+
+
+def compile_net(key: int, net: bytes, inputs: Message, weights: Tensors, outputs: Message, size: int) -> None:
+    _kept[key] = _backend.compile_net(
+        net, types_from_message(inputs), weights, types_from_message(outputs), size
+    )

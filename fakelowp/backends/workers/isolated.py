@@ -1,0 +1,118 @@
+"""Any backend, in a worker process."""
+
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fakelowp.backends.protocol import Program
+from fakelowp.backends.workers.graphs import graph_to_message, types_to_message
+from fakelowp.backends.workers.process import Worker
+from fakelowp.errors import Error
+from fakelowp.graph import Graph, Node, Tensors, TensorType
+from fakelowp.graph.custom import LIBRARY_PATHS, is_registered
+from fakelowp.profiles import Profile, parse_format
+
+# The last two are how the Caffe2 API hands an ONNXIFI library its nets.
+OPTIONAL_METHODS = ("gradients", "review", "supports_operator", "compile_net")
+
+
+class Isolated:
+    """The worker loads `inner`, a backend string. It keeps graphs and programs while we do."""
+
+    def __init__(self, name: str, inner: str, timeout: float, profile: Profile | None = None) -> None:
+        self.name = name
+        self._keys = itertools.count()
+        self._graph_keys: weakref.WeakKeyDictionary[Graph, int] = weakref.WeakKeyDictionary()
+        self._supported: weakref.WeakKeyDictionary[Graph, dict[Node, bool]] = weakref.WeakKeyDictionary()
+        self._released: list[int] = []
+        path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        self._worker = Worker(name, [sys.executable], Path(__file__).with_name("host.py"), timeout, path)
+        description = self._worker.start(f"{inner},isolate=false", list(map(str, LIBRARY_PATHS)))
+        self.versions = description["versions"]
+        self.preferred_format = description["preferred_format"]
+        self.format = parse_format(description["format"]) if description["format"] else None
+        self._methods = description["methods"]
+        if profile:
+            self.profile = profile
+
+    def __getattr__(self, name: str) -> Any:
+        if name in OPTIONAL_METHODS and name in self._methods:
+            return getattr(self, f"_{name}")
+        raise AttributeError(name)
+
+    def supports(self, node: Node, graph: Graph) -> bool:
+        if graph not in self._supported:
+            self._supported[graph] = dict(zip(graph.nodes, self._ask("supports", graph), strict=True))
+        supported = self._supported[graph][node]
+        if not supported and hasattr(self, "profile") and node.domain and is_registered(node):
+            raise Error(f"{node} was registered from Python, so the worker of {self.name} cannot run it")
+        return supported
+
+    def compile(self, graph: Graph) -> Program:
+        return self._program(lambda key: self._worker.call("compile", key, self._sent(graph)))
+
+    def _gradients(self, graph: Graph, feeds: Tensors, output_gradients: Tensors) -> Tensors:
+        return self._ask("gradients", graph, feeds, output_gradients)
+
+    def _review(self, graph: Graph) -> bool:
+        return self._ask("review", graph)
+
+    def _supports_operator(self, operator: Any, types: Mapping[str, TensorType], weights: Tensors) -> bool:
+        return self._worker.call(
+            "supports_operator", operator.SerializeToString(), types_to_message(types), weights
+        )
+
+    def _compile_net(
+        self,
+        net: Any,
+        input_types: Mapping[str, TensorType],
+        weights: Tensors,
+        output_types: Mapping[str, TensorType],
+        max_seq_size: int = 1,
+    ) -> Program:
+        arguments = (
+            net.SerializeToString(),
+            types_to_message(input_types),
+            weights,
+            types_to_message(output_types),
+        )
+        return self._program(lambda key: self._worker.call("compile_net", key, *arguments, max_seq_size))
+
+    def _program(self, build: Callable[[int], Any]) -> Program:
+        key = next(self._keys)
+
+        def run(feeds: Mapping[str, np.ndarray]) -> Tensors:
+            with self._worker.lock:
+                if not self._has(key):  # the process that compiled it has died
+                    build(key)
+                return self._worker.call("run", key, feeds)
+
+        weakref.finalize(run, self._released.append, key)
+        with self._worker.lock:
+            placement = build(key)
+        if placement is not None:
+            run.placement = placement  # type: ignore[attr-defined]
+        return run
+
+    def _ask(self, function: str, graph: Graph, *arguments: Any) -> Any:
+        with self._worker.lock:
+            return self._worker.call(function, self._sent(graph), *arguments)
+
+    def _sent(self, graph: Graph) -> int:
+        if graph not in self._graph_keys:
+            self._graph_keys[graph] = next(self._keys)
+            weakref.finalize(graph, self._released.append, self._graph_keys[graph])
+        key = self._graph_keys[graph]
+        if not self._has(key):
+            self._worker.call("keep", key, graph_to_message(graph))
+        return key
+
+    def _has(self, key: int) -> bool:
+        released = [self._released.pop() for _ in range(len(self._released))]
+        return self._worker.call("prepare", list(map(str, LIBRARY_PATHS)), released, key)
