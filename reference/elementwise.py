@@ -1,0 +1,89 @@
+"""Arithmetic on single elements."""
+
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+
+from fakelowp.errors import Error
+from fakelowp.graph.layouts.axes import broadcast_shape
+from fakelowp.reference.registry import EVERY_INPUT, operator
+from fakelowp.reference.rounding import Array
+from fakelowp.reference.unit import Unit, erf, maximum, minimum
+
+
+def _binary(name: str, step: Callable[[Unit, Array, Array], Array]) -> None:
+    @operator(name, as_stored=EVERY_INPUT)
+    def binary(unit: Unit, a: Array, b: Array) -> Array:
+        shape = broadcast_shape(a.shape, b.shape)
+        return unit.result(step(unit, unit.input(a, 0, a.shape != shape), unit.input(b, 1, b.shape != shape)))
+
+
+def unary(name: str, formula: Callable[[Unit, Array], Array]) -> None:
+    """Registers R(formula(I(x))) as an operator without attributes."""
+    operator(name)(lambda unit, x: unit.result(formula(unit, x)))
+
+
+_binary("Add", Unit.add)
+_binary("Sub", Unit.sub)
+_binary("Mul", Unit.mul)
+_binary("Div", Unit.div)
+
+unary("Neg", lambda unit, x: -x)
+unary("Abs", lambda unit, x: np.abs(x))
+unary("Sign", lambda unit, x: np.where(x == 0, x, np.sign(x)))
+unary("Floor", lambda unit, x: np.floor(x))
+unary("Ceil", lambda unit, x: np.ceil(x))
+unary("Round", lambda unit, x: np.rint(x))
+unary("Reciprocal", lambda unit, x: unit.div(1, x))
+unary("Sqrt", Unit.sqrt)
+unary("Exp", lambda unit, x: unit.call(np.exp, x))
+unary("Log", lambda unit, x: unit.call(np.log, x))
+unary("Tanh", lambda unit, x: unit.call(np.tanh, x))
+unary("Erf", lambda unit, x: unit.call(erf, x))
+unary("Sin", lambda unit, x: unit.call(np.sin, x))
+unary("Cos", lambda unit, x: unit.call(np.cos, x))
+
+
+@operator("Pow")
+def power(unit: Unit, x: Array, y: Array) -> Array:
+    broadcast_shape(x.shape, y.shape)
+    # For an exponent of 0.5 NumPy may take a square root, which differs from pow at -0 and -inf.
+    base = np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), x)
+    return unit.result(unit.call(np.power, base, unit.wide(y)))
+
+
+@operator("Sum")
+def sum_(unit: Unit, *inputs: Array) -> Array:
+    R, H, recipe = unit.result, unit.unclipped, unit.arithmetic.sum
+    broadcast_shape(*(x.shape for x in inputs))
+    if recipe == "nnpi":
+        return R(reduce(lambda s, x: x + R(s), inputs, unit.wide(0)))
+    if recipe == "glow" and len(inputs) > 2:
+        return R(reduce(lambda s, x: H(s + x), inputs, unit.wide(0)))
+    return R(reduce(np.add if recipe == "glow" else unit.add, inputs))
+
+
+@operator("Mean")
+def mean(unit: Unit, *inputs: Array) -> Array:
+    return unit.result(unit.div(reduce(unit.add, inputs), len(inputs)))
+
+
+@operator("Max")
+def max_(unit: Unit, *inputs: Array) -> Array:
+    return unit.result(reduce(maximum, inputs))
+
+
+@operator("Min")
+def min_(unit: Unit, *inputs: Array) -> Array:
+    return unit.result(reduce(minimum, inputs))
+
+
+@operator("Clip")
+def clip(unit: Unit, x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    for limit, choose in ((low, maximum), (high, minimum)):
+        if limit is not None:
+            if limit.size != 1:
+                raise Error(f"a limit must be a scalar, not of shape {list(limit.shape)}")
+            x = choose(x, limit.reshape(()))
+    return unit.result(x)
