@@ -22,8 +22,14 @@ def _sigmoid(unit: Unit, x: Array) -> Array:
     return unit.div(1, unit.add(1, unit.call(np.exp, -x)))
 
 
+def _log1p(unit: Unit, t: Array) -> Array:
+    """log(1 + t). The quotient undoes the rounding of 1 + t, which would lose a small t."""
+    u = unit.add(1, t)
+    return np.where(u == 1, t, unit.mul(unit.call(np.log, u), unit.div(t, unit.sub(u, 1))))
+
+
 def _softplus(unit: Unit, x: Array) -> Array:
-    return unit.add(relu(x), unit.call(np.log, unit.add(1, unit.call(np.exp, -np.abs(x)))))
+    return unit.add(relu(x), _log1p(unit, unit.call(np.exp, -np.abs(x))))
 
 
 def _ramp(unit: Unit, x: Array, alpha: float, beta: float) -> Array:
@@ -128,5 +134,7 @@ def softmax(unit: Unit, x: Array, *, axis: int = -1) -> Array:
 def log_softmax(unit: Unit, x: Array, *, axis: int = -1) -> Array:
     rows = x.swapaxes(axis_of(axis, x.ndim), -1)
     shifted = unit.sub(rows, largest(rows)[..., None])
-    log_sum = unit.call(np.log, total(unit, unit.call(np.exp, shifted)))
+    at_peak = shifted == 0
+    others = total(unit, np.where(at_peak, 0, unit.call(np.exp, shifted)))
+    log_sum = _log1p(unit, unit.add(others, unit.sub(total(unit, at_peak.astype(x.dtype)), 1)))
     return unit.result(unit.sub(shifted, log_sum[..., None])).swapaxes(axis, -1)

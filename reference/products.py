@@ -64,10 +64,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Array:
-    gemm_shape(a.shape, b.shape, None if c is None else c.shape, transA, transB)
+    shape = gemm_shape(a.shape, b.shape, None if c is None else c.shape, transA, transB)
     if c is not None and beta != 1:
         c = unit.mul(beta, c) if beta else None
-    return affine(unit, a.T if transA else a, b.T if transB else b, c, alpha)
+    left = a[None] if a.ndim == 1 else a.mT if transA else a
+    return affine(unit, left, b.T if transB else b, c, alpha).reshape(shape)
 
 
 @operator("Einsum")

@@ -26,10 +26,10 @@ def matmul_shapes(a: Shape, b: Shape) -> MatMulShapes:
 
 
 def gemm_shape(a: Shape, b: Shape, c: Shape | None, transA: int = 0, transB: int = 0) -> Shape:
-    """Checks Gemm's operands and gives the result's shape."""
-    if len(a) != 2 or len(b) != 2:
-        raise Error(f"it multiplies matrices, not the shapes {list(a)} and {list(b)}")
-    shape = matmul_shapes(a[::-1] if transA else a, b[::-1] if transB else b).result
+    """Checks Gemm's operands and gives the result's shape. `a` may be a vector or a stack of matrices."""
+    if len(b) != 2:
+        raise Error(f"the second operand must be a matrix, not of shape {list(b)}")
+    shape = matmul_shapes((*a[:-2], *a[-2:][::-1]) if transA else a, b[::-1] if transB else b).result
     if c is not None:
         require_broadcast("the bias", c, shape)
     return shape
