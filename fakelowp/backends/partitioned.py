@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fakelowp.backends.protocol import Backend, Program
+from fakelowp.backends.runtime import is_static
 from fakelowp.errors import Error, Unsupported
 from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.graph.partition import cutter, partition
@@ -77,14 +78,8 @@ class _Stage:
         self.backend, self.graph = backend, graph
         self._constants = [name for name in graph.inputs if name in constant_names]
         self._programs: dict[tuple[object, ...], Program] = {}
-        shapes = tuple(type.shape for type in graph.inputs.values())
-        is_static = all(shape is not None and all(type(size) is int for size in shape) for shape in shapes)
-        if (
-            is_static
-            and not self._constants
-            and all(type.dtype is not None for type in graph.inputs.values())
-        ):
-            self._programs[shapes] = backend.compile(graph)
+        if not self._constants and all(map(is_static, graph.inputs.values())):
+            self._programs[tuple(type.shape for type in graph.inputs.values())] = backend.compile(graph)
 
     def __call__(self, live: Mapping[str, np.ndarray]) -> Tensors:
         feeds = {name: self._as_declared(name, live[name]) for name in self.graph.inputs}

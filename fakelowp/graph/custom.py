@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fakelowp.errors import Unsupported
+from fakelowp.errors import Error, Unsupported
 from fakelowp.graph.model import Graph, Node, TensorType
 
 DOMAIN = "custom"
@@ -49,7 +49,7 @@ def infer_custom(node: Node, types: Types) -> Sequence[TensorType]:
     """One type for each output. What is not known stays open; the complaint comes when the node runs."""
     try:
         known = CUSTOM_OPERATORS[node.op].infer(node, types) if is_registered(node) else ()
-    except Unsupported:
+    except Error:
         known = ()
     return [*known, *[TensorType()] * len(node.outputs)][: len(node.outputs)]
 
