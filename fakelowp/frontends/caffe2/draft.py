@@ -1,0 +1,233 @@
+"""A graph under construction, and one operator's view of it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fakelowp.errors import Error, Unsupported
+from fakelowp.frontends.caffe2.arguments import Arguments
+from fakelowp.frontends.caffe2.blobs import parameter_names, parameter_tensors
+from fakelowp.frontends.caffe2.steps import Step
+from fakelowp.graph import Graph, Node, TensorType
+
+
+class UnknownShape(Unsupported):
+    """Translation needs a shape that depends on data, or on an input that nobody described."""
+
+
+class Draft:
+    def __init__(
+        self,
+        inputs: Mapping[str, TensorType],
+        constants: Mapping[str, np.ndarray],
+        random: np.random.Generator | None = None,
+    ) -> None:
+        self.inputs, self.constants = dict(inputs), dict(constants)
+        self.nodes: list[Node] = []
+        self.names = {*inputs, *constants}  # every name in use, or soon to be
+        self.channels_first: dict[str, str] = {}  # for an NHWC tensor, the NCHW one that it came from
+        self.quantized: set[str] = set()  # the Int8 blobs whose scales are computed, not constants
+        self._random = random
+        self._types = dict(inputs)
+        self._typed_nodes = 0
+
+    @cached_property
+    def random(self) -> np.random.Generator:
+        return self._random or np.random.default_rng(0)
+
+    def add_inputs(self, types: Mapping[str, TensorType]) -> None:
+        self.inputs.update(types)
+        self._types.update(types)
+        self.names.update(types)
+
+    def fresh(self, name: str) -> str:
+        while name in self.names:
+            name += "_"
+        self.names.add(name)
+        return name
+
+    def type(self, name: str) -> TensorType:
+        """Inference is slow and most operators never ask, so it catches up only on demand."""
+        if name in self.constants:
+            return TensorType.of(self.constants[name])
+        if name not in self._types and (nodes := tuple(self.nodes[self._typed_nodes :])):
+            self._typed_nodes = len(self.nodes)
+            reads = {each for node in nodes for each in node.inputs}
+            inputs = {each: self._types[each] for each in reads if each in self._types}
+            constants = {each: self.constants[each] for each in reads if each in self.constants}
+            written = tuple(each for node in nodes for each in node.outputs if each)
+            types = Graph(nodes, inputs, written, constants).types
+            self._types.update({each: types.get(each, TensorType()) for each in written})
+        return self._types.get(name, TensorType())
+
+    def known_shape(self, name: str) -> tuple[int, ...] | None:
+        shape = self.type(name).shape
+        sizes = tuple(size for size in shape or () if isinstance(size, int))
+        return sizes if sizes == shape else None
+
+    def is_quantized(self, name: str) -> bool:
+        return name in self.quantized or all(each in self.constants for each in parameter_names(name))
+
+    def graph(self, blobs: Iterable[str], name: str = "", mixed: bool | None = None) -> Graph:
+        """The graph that computes these blobs, an Int8 one as three tensors."""
+        outputs = [
+            each
+            for blob in dict.fromkeys(blobs)
+            for each in (blob, *(parameter_names(blob) if self.is_quantized(blob) else ()))
+        ]
+        return Graph(
+            tuple(self.nodes), self.inputs, tuple(outputs), self.constants, name or "net", mixed
+        ).pruned()
+
+
+class Site:
+    """Where one operator is translated. Every node that it adds has the operator's pin.
+
+    So a Transpose or a Reshape rounds an input just as the operator that it serves would.
+    """
+
+    def __init__(self, draft: Draft, step: Step, pinned: str = "") -> None:
+        self.draft, self.op, self.pinned = draft, step.op, pinned
+        self.inputs, self.outputs = step.inputs, step.outputs
+        self.arguments = Arguments(step.op)
+        self.name = draft.fresh(step.op.name) if step.op.name else next(iter(step.outputs), step.op.type)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        shape = self.draft.known_shape(name)
+        if shape is None:
+            raise UnknownShape(f"the shape of {name!r} does not follow from the net's inputs")
+        return shape
+
+    def rank(self, name: str) -> int:
+        return len(self.shape(name))
+
+    def dtype(self, name: str) -> np.dtype:
+        dtype = self.draft.type(name).dtype
+        return np.dtype(np.float32) if dtype is None else dtype
+
+    def axis(self, rank: int, default: int, name: str = "axis") -> int:
+        axis = self.arguments.integer(name, default)
+        if not -rank <= axis < rank:
+            raise Error(f"{name} is {axis}, which is out of range for {rank} axes")
+        return axis % rank
+
+    def is_channels_last(self) -> bool:
+        order = self.arguments.text("order", "NCHW").upper()
+        if order not in ("NCHW", "NHWC"):
+            raise Error(f"order must be NCHW or NHWC, not {order!r}")
+        return order == "NHWC"
+
+    def whole_numbers(self, argument: str, position: int) -> tuple[int, ...]:
+        """A list that Caffe2 takes as an argument or else as an input."""
+        if position >= len(self.inputs):
+            return self.arguments.integers(argument)
+        name = self.inputs[position]
+        if name not in self.draft.constants:
+            raise UnknownShape(f"{name!r} decides a shape, so it must be a weight")
+        return tuple(map(int, self.draft.constants[name].ravel()))
+
+    def quantized(self, name: str) -> tuple[str, str, str]:
+        if not self.draft.is_quantized(name):
+            raise Error(f"{name!r} must be an Int8 blob: codes with {' and '.join(parameter_names(name))}")
+        return name, *parameter_names(name)
+
+    def output_quantization(self) -> tuple[str, str]:
+        """Gives the first output the scale and zero point in the arguments."""
+        scale, zero_point = self.arguments.number("Y_scale", 1), self.arguments.integer("Y_zero_point", 0)
+        self.draft.constants.update(parameter_tensors(self.outputs[0], scale, zero_point))
+        return parameter_names(self.outputs[0])
+
+    def constant(self, role: str, value: Any, dtype: Any = np.int64) -> str:
+        name = self.draft.fresh(f"{self.name}/{role}")
+        with np.errstate(over="ignore"):
+            self.draft.constants[name] = np.array(value, dtype)
+        return name
+
+    def fill(self, position: int, array: np.ndarray) -> None:
+        """Makes an output a constant, if the operator has that output."""
+        if position < len(self.outputs):
+            self.draft.constants[self.outputs[position]] = array
+
+    def emit(self, op: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any) -> None:
+        """The node that does the operator's own work, and bears its name."""
+        self.draft.nodes.append(
+            Node(op, tuple(inputs), tuple(outputs), attributes, self.name, pinned=self.pinned)
+        )
+
+    def finish(self, op: str, *inputs: str, **attributes: Any) -> None:
+        self.emit(op, inputs, self.outputs[:1], **attributes)
+
+    def temporary(self, role: str) -> str:
+        return self.draft.fresh(f"{self.name}/{role}")
+
+    def step(self, role: str, op: str, *inputs: str, into: str = "", **attributes: Any) -> str:
+        """A node that serves the main one."""
+        name = self.temporary(role)
+        self.draft.nodes.append(Node(op, inputs, (into or name,), attributes, name, pinned=self.pinned))
+        return into or name
+
+    def reshaped(self, role: str, name: str, shape: Sequence[int], into: str = "") -> str:
+        if not into and self.shape(name) == tuple(shape):
+            return name
+        return self.step(role, "Reshape", name, self.constant(f"{role}/shape", shape), into=into, allowzero=1)
+
+    def finish_as(
+        self, shape: Sequence[int], natural: Sequence[int], op: str, *inputs: str, **attributes: Any
+    ) -> None:
+        """As `finish`, for a node whose result has the shape `natural` and must have `shape`."""
+        if tuple(shape) == tuple(natural):
+            self.finish(op, *inputs, **attributes)
+            return
+        flat = self.temporary("flat")
+        self.emit(op, inputs, [flat], **attributes)
+        self.reshaped("unflatten", flat, shape, into=self.outputs[0])
+
+    def to_channels_first(self, role: str, name: str) -> str:
+        if not self.is_channels_last() or (rank := self.rank(name)) < 3:
+            return name
+        return self.draft.channels_first.get(name) or self.step(
+            role, "Transpose", name, perm=(0, rank - 1, *range(1, rank - 1))
+        )
+
+    def finish_in_order(self, op: str, x: str, *parameters: str, **attributes: Any) -> None:
+        """As `finish`, for an NCHW node where the operator may be NHWC."""
+        moved = self.to_channels_first("input", x)
+        if moved == x:
+            self.finish(op, x, *parameters, **attributes)
+            return
+        result = self.draft.channels_first[self.outputs[0]] = self.temporary("nchw")
+        self.emit(op, (moved, *parameters), [result], **attributes)
+        self.step("nhwc", "Transpose", result, into=self.outputs[0], perm=(0, *range(2, self.rank(x)), 1))
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A Caffe2 operator. In its signature `?` marks an optional blob and `...` any number of them.
+
+    These names also say what an input holds: `indices`, `lengths`, `table` (row-wise quantised) and
+    anything that starts with `q` (Int8). An output that starts with `_` is a by-product.
+    """
+
+    signature: str
+    translate: Callable[[Site], None]
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        return self.signature.split("->")[0].split()
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        return self.signature.split("->")[1].split()
+
+
+def plain(op: str, **defaults: float) -> Callable[[Site], None]:
+    """The translation of an operator that ONNX has too, with these float attributes."""
+
+    def translate(site: Site) -> None:
+        attributes = {name: site.arguments.number(name, default) for name, default in defaults.items()}
+        site.finish(op, *site.inputs, **attributes)
+
+    return translate

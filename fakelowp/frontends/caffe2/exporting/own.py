@@ -1,0 +1,93 @@
+"""Our own operators as the Caffe2 operators that they came from."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fakelowp.frontends.caffe2.blobs import parameter_names
+from fakelowp.frontends.caffe2.exporting.writer import Exporter, Writer, need
+from fakelowp.frontends.caffe2.operators.embeddings import TABLE_SUFFIXES
+from fakelowp.graph import Node
+
+
+def _logit(writer: Writer, node: Node) -> None:
+    writer.result("Logit", *node.inputs, eps=float(node.attributes.get("epsilon", 1e-6)))
+
+
+def _normalize(writer: Writer, node: Node, affine: Sequence[str], into: str) -> None:
+    x, given = node.inputs[0], [name for name in affine if name]
+    shape = writer.shape(x)
+    need(len(given) != 1 and len(shape) > 1, "a batch, and gamma and beta together")
+    axis = node.attributes.get("axis", 1) % len(shape)
+    _, mean, std = (*node.outputs, "", "")[:3]
+    writer.add(
+        "LayerNorm",
+        [x, *(writer.reshaped(name, shape[axis:]) for name in given)],
+        [into, mean or writer.temporary("mean"), std or writer.temporary("std")],
+        axis=axis,
+        epsilon=node.attributes.get("epsilon"),
+        elementwise_affine=bool(given),
+    )
+
+
+def _sparse_lengths(writer: Writer, node: Node) -> None:
+    (table, indices, lengths), weights = node.inputs[:3], writer.input(3)
+    is_mean = node.attributes.get("mean", 0)
+    need(not (is_mean and weights), "a mean without weights")
+    kind = "Mean" if is_mean else "WeightedSum" if weights else "Sum"
+    op_type = f"SparseLengths{kind}{TABLE_SUFFIXES[node.attributes.get('bits', 0)]}"
+    writer.result(op_type, *filter(None, (table, weights, indices, lengths)))
+
+
+def _quantize(writer: Writer, source: str, position: int = 1) -> None:
+    writer.result("Int8Quantize", source, **writer.quantization(position))
+
+
+def _layer_norm_and_quantize(writer: Writer, node: Node) -> None:
+    _normalize(writer, node, node.inputs[3:], normalized := writer.temporary("normalized"))
+    _quantize(writer, normalized)
+
+
+def _swish(writer: Writer, node: Node) -> None:
+    values = writer.step("Int8Dequantize", writer.quantized(*node.inputs[:3]))
+    _quantize(writer, writer.step("Swish", values), position=3)
+
+
+def _relu(writer: Writer, node: Node) -> None:
+    """The node has no use for a scale, but Caffe2 wants the input's."""
+    codes, zero_point = node.inputs
+    scale = parameter_names(codes)[0]
+    need(scale not in writer.graph.inputs, f"{scale!r} to be a constant")
+    value = writer.constants.setdefault(scale, np.array(1, np.float32)).item()
+    for name in (codes, node.outputs[0]):
+        writer.quantized(name, scale, zero_point)
+    writer.result("Int8Relu", codes, Y_scale=value, Y_zero_point=int(writer.scalar(1)))
+
+
+def _fully_connected(writer: Writer, node: Node) -> None:
+    bias = writer.input(8)
+    need(bias, "a bias")
+    blobs = writer.quantized(*node.inputs[:3]), writer.quantized(*node.inputs[3:6])
+    if writer.input(9):
+        writer.quantized(*node.inputs[8:])
+    writer.result("Int8FC", *blobs, bias, **writer.quantization(6)).engine = node.attributes.get("engine", "")
+
+
+def _rowwise(pattern: str) -> Exporter:
+    return lambda writer, node: writer.result(pattern.format(node.attributes["bits"]), *node.inputs)
+
+
+EXPORTERS: dict[str, Exporter] = {
+    "Logit": _logit,
+    "LayerNorm": lambda writer, node: _normalize(writer, node, node.inputs[1:], node.outputs[0]),
+    "SparseLengthsReduce": _sparse_lengths,
+    "Int8Quantize": lambda writer, node: _quantize(writer, node.inputs[0]),
+    "Int8Dequantize": lambda writer, node: writer.result("Int8Dequantize", writer.quantized(*node.inputs)),
+    "Int8Relu": _relu,
+    "Int8FC": _fully_connected,
+    "Int8Swish": _swish,
+    "TanhInt8Quantize": lambda writer, node: _quantize(writer, writer.step("Tanh", node.inputs[0])),
+    "LayerNormInt8Quantize": _layer_norm_and_quantize,
+    "RowwiseQuantize": _rowwise("FloatToFused{}BitRowwiseQuantized"),
+    "RowwiseDequantize": _rowwise("Fused{}BitRowwiseQuantizedToFloat"),
+}

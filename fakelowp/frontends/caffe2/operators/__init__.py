@@ -1,0 +1,78 @@
+"""Every Caffe2 operator that we know, and its translation to nodes."""
+
+from fakelowp.errors import Error, unknown
+from fakelowp.frontends.caffe2.arguments import Arguments
+from fakelowp.frontends.caffe2.draft import Draft, Operator, Site
+from fakelowp.frontends.caffe2.operators import (
+    elementwise,
+    embeddings,
+    fills,
+    normalization,
+    products,
+    quantized,
+    shapes,
+    windows,
+)
+from fakelowp.frontends.caffe2.operators.fakes import FAKES, check_fake, pin_of
+from fakelowp.frontends.caffe2.steps import Step
+from fakelowp.graph import Node
+from fakelowp.graph.custom import CUSTOM_OPERATORS, DOMAIN
+
+_FAMILIES = (elementwise, products, windows, normalization, quantized, embeddings, shapes, fills)
+PLAIN: dict[str, Operator] = {name: each for family in _FAMILIES for name, each in family.OPERATORS.items()}
+OPERATORS = PLAIN | {name: (PLAIN | quantized.FUSED)[fake.twin] for name, fake in FAKES.items()}
+
+
+def known_types() -> list[str]:
+    return [*OPERATORS, *CUSTOM_OPERATORS]
+
+
+def is_custom(op_type: str) -> bool:
+    return op_type not in OPERATORS and op_type in CUSTOM_OPERATORS
+
+
+def check(step: Step) -> None:
+    """Refuses an unknown operator, or one with the wrong number of blobs."""
+    if is_custom(step.op.type):
+        return
+    if step.op.type not in OPERATORS:
+        raise unknown("Caffe2 operator", step.op.type, known_types())
+    operator = OPERATORS[step.op.type]
+    for kind, names, roles in (
+        ("inputs", step.inputs, operator.inputs),
+        ("outputs", step.outputs, operator.outputs),
+    ):
+        least = sum(not role.endswith("?") for role in roles)
+        is_open = any(role.endswith("...") for role in roles)
+        if len(names) < least or (len(names) > len(roles) and not is_open):
+            raise Error(f"{step} has {len(names)} {kind}, but the operator is {operator.signature}")
+        if "" in names:
+            raise Error(f"{step} has a blob without a name")
+
+
+def translate(draft: Draft, step: Step) -> None:
+    """Adds the nodes and constants of one operator."""
+    check(step)
+    op_type = step.op.type
+    draft.names.update(step.outputs)
+    try:
+        if is_custom(op_type):
+            attributes = Arguments(step.op).as_attributes()
+            draft.nodes.append(Node(op_type, step.inputs, step.outputs, attributes, step.op.name, DOMAIN))
+            return
+        site = Site(draft, step)
+        if op_type in FAKES:
+            check_fake(site)
+            site.pinned = pin_of(op_type, [draft.known_shape(name) for name in step.inputs])
+        OPERATORS[op_type].translate(site)
+    except Error as error:
+        error.args = (f"{step}: {error}",)
+        raise
+    except (ValueError, OverflowError, MemoryError) as error:
+        raise Error(f"{step}: {error}") from error
+
+
+def results(step: Step) -> tuple[str, ...]:
+    """A step's outputs without the by-products, such as Concat's sizes and LayerNorm's statistics."""
+    roles = OPERATORS[step.op.type].outputs if step.op.type in OPERATORS else []
+    return step.outputs[:1] if any(role.startswith("_") for role in roles) else step.outputs
