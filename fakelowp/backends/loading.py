@@ -4,6 +4,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -151,7 +152,7 @@ def _build(spec: Spec, entry: Entry) -> Backend:
 
         return Converting(str(spec), backend, format)
     # Dumps record the name, so it has to load this backend again.
-    if backend.name != str(spec):
+    with suppress(AttributeError):
         backend.name = str(spec)
     return backend
 

@@ -12,6 +12,8 @@ import numpy as np
 from fakelowp.backends.protocol import Program
 from fakelowp.errors import BackendFailure, Error, Unsupported
 from fakelowp.graph import Graph, Node, Tensors, TensorType
+from fakelowp.graph.coverage import list_by_operator
+from fakelowp.graph.inference import static_shape
 from fakelowp.profiles.formats import format_of
 
 # Axes, sizes and limits are this small, and a runtime may need their values to accept a node.
@@ -22,11 +24,11 @@ _REMEMBERED_ANSWERS = 4096
 class Runtime(ABC):
     """A runtime is asked itself whether it supports a node, so that no table here can go stale."""
 
-    name: str
     # How the runtime's own error messages say that it lacks something.
     refusal: re.Pattern[str]
 
-    def __init__(self) -> None:
+    def __init__(self, runtime: str) -> None:
+        self.name = self._runtime = runtime  # the loader adds the options to `name`
         self._answers: dict[str, bool] = {}
 
     @abstractmethod
@@ -38,7 +40,7 @@ class Runtime(ABC):
 
     def _try(self, graph: Graph) -> None:
         """Takes a graph of one node far enough to raise Unsupported."""
-        self.compile(graph)({name: np.zeros(type.shape, type.dtype) for name, type in graph.inputs.items()})  # type: ignore[arg-type]
+        self.compile(graph)({name: np.ones(type.shape, type.dtype) for name, type in graph.inputs.items()})  # type: ignore[arg-type]
 
     def supports(self, node: Node, graph: Graph) -> bool:
         if not self._knows(node, graph):
@@ -58,8 +60,8 @@ class Runtime(ABC):
         return self._answers[key]
 
     def _require_known(self, graph: Graph) -> None:
-        if lacking := [str(node) for node in graph.nodes if not self._knows(node, graph)]:
-            raise Unsupported(f"{self.name} does not support {', '.join(lacking)}")
+        if lacking := [node for node in graph.nodes if not self._knows(node, graph)]:
+            raise Unsupported(f"{self._runtime} does not support {list_by_operator(lacking)}")
 
     @contextmanager
     def _failing_as(self, kind: type[BackendFailure]) -> Iterator[None]:
@@ -74,16 +76,20 @@ class Runtime(ABC):
             lines = [line.strip() for line in text.splitlines()]
             refusal = next(filter(self.refusal.search, lines), None)
             if refusal or isinstance(error, NotImplementedError):
-                raise Unsupported(f"{self.name}: {refusal or lines[0]:.400}") from error
-            cause = next((line for line in lines if "error:" in line.lower()), lines[0])
-            raise kind(f"{self.name}: {cause:.400}", getattr(error, "stderr", "") or text) from error
+                raise Unsupported(f"{self._runtime}: {_brief(refusal or lines[0])}") from error
+            cause = next(
+                (line for line in lines if "error:" in line.lower() and "Traceback" not in line), lines[0]
+            )
+            raise kind(f"{self._runtime}: {_brief(cause)}", getattr(error, "stderr", "") or text) from error
+
+
+def _brief(line: str) -> str:
+    return line if len(line) <= 360 else f"{line[:150]} ... {line[-200:]}"
 
 
 def is_static(type: TensorType | None) -> bool:
     """Whether the dtype and every size are known."""
-    if type is None or type.dtype is None or type.shape is None:
-        return False
-    return all(isinstance(size, int) for size in type.shape)
+    return type is not None and type.dtype is not None and static_shape(type) is not None
 
 
 def declared_feeds(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Tensors:

@@ -27,29 +27,20 @@ _CACHED_MODEL_BYTES = 4 * 2**20
 class Compiler(Runtime):
     needs_static_shapes: ClassVar[bool] = True
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, runtime: str) -> None:
+        super().__init__(runtime)
         self._executables: OrderedDict[bytes, Executable] = OrderedDict()
 
     @abstractmethod
     def _build(self, model: onnx.ModelProto) -> Executable: ...
 
-    @abstractmethod
-    def _accept(self, model: onnx.ModelProto) -> object:
-        """As little of building as will show whether the model is supported."""
-
     def _knows(self, node: Node, graph: Graph) -> bool:
         return not node.domain and node.op not in (*OWN, *PREPARING)
-
-    def _try(self, graph: Graph) -> None:
-        model = graph.to_onnx()
-        with self._failing_as(CompileFailure):
-            self._accept(model)
 
     def compile(self, graph: Graph) -> Program:
         self._require_known(graph)
         if self.needs_static_shapes and not all(map(is_static, graph.inputs.values())):
-            raise Unsupported(f"{self.name} compiles for known shapes, and this graph's inputs have none")
+            raise Unsupported(f"{self._runtime} compiles for known shapes, and this graph's inputs have none")
         outputs = tuple(dict.fromkeys(graph.outputs))
         executable = self._executable(replace(graph, outputs=outputs).to_onnx())
 

@@ -13,7 +13,8 @@ from iree.compiler.extras import onnx_importer
 from iree.compiler.passmanager import PassManager
 
 from fakelowp.backends.compilers.base import Compiler, Executable
-from fakelowp.errors import Unsupported
+from fakelowp.errors import CompileFailure, Unsupported
+from fakelowp.graph import Graph
 
 _FLAGS = (
     "--iree-hal-target-device=local",
@@ -22,21 +23,23 @@ _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",  # by default it would not run the declared types
     "--mlir-disable-threading",
 )
+_FIRST_PASS = "builtin.module(func.func(convert-torch-onnx-to-torch))"
 
 
 class Iree(Compiler):
-    refusal = re.compile(r"(?i)failed to legalize operation 'torch\.|unimplemented|unsupported|not supported")
+    refusal = re.compile(
+        r"(?i)failed to legalize operation 'torch\.operator'|unimplemented|unsupported|not supported"
+    )
 
     def __init__(self) -> None:
-        super().__init__()
-        self.name = "iree"
+        super().__init__("iree")
         self.versions = {name: version(name) for name in ("iree-base-compiler", "iree-base-runtime")}
         self._config = runtime.Config("local-sync")
 
-    def _accept(self, model: onnx.ModelProto) -> None:
-        module = _imported(model)
-        with module.context:
-            PassManager.parse("builtin.module(func.func(convert-torch-onnx-to-torch))").run(module)
+    def _try(self, graph: Graph) -> None:
+        with self._failing_as(CompileFailure):
+            module = _imported(graph.to_onnx())
+            PassManager.parse(_FIRST_PASS, module.context).run(module)
         if '"onnx.' in module.get_asm():
             raise Unsupported("IREE has no lowering for it")
 

@@ -30,14 +30,10 @@ class OnnxRuntime(Compiler):
     )
 
     def __init__(self, provider: str = "CPU") -> None:
-        super().__init__()
+        super().__init__("onnxruntime")
         onnxruntime.disable_telemetry_events()
-        self.name = "onnxruntime"
         self._provider = _provider_named(provider)
         self.versions = {"onnxruntime": onnxruntime.__version__, "provider": self._provider}
-
-    def _accept(self, model: onnx.ModelProto) -> object:
-        return self._executable(model)
 
     def _build(self, model: onnx.ModelProto) -> Executable:
         options = onnxruntime.SessionOptions()

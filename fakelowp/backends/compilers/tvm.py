@@ -13,33 +13,32 @@ from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from fakelowp.backends.compilers.base import Compiler, Executable
+from fakelowp.errors import CompileFailure
 from fakelowp.graph import Graph, Node
+from fakelowp.operators import PRODUCTS
 
 
 class Tvm(Compiler):
     refusal = re.compile(
-        r"(?i)not (yet |currently )?(supported|implemented)|unsupported|only (\w+ )?support|not support|supports? only"
+        r"(?i)not (yet |currently )?(supported|implemented)|unsupported"
+        r"|only (\w+ )?support|not support|supports? only"
     )
 
     def __init__(self) -> None:
-        super().__init__()
-        self.name = "tvm"
+        super().__init__("tvm")
         self.versions = {"tvm": tvm.__version__}
-        self._operators = frozenset(onnx_frontend._get_convert_map())
+        # Its Attention is Microsoft's operator of that name, not ONNX's.
+        self._operators = onnx_frontend._get_convert_map().keys() - {"Attention"}
 
     def _knows(self, node: Node, graph: Graph) -> bool:
-        return (
-            super()._knows(node, graph) and node.op in self._operators and not _is_empty_product(node, graph)
-        )
+        return super()._knows(node, graph) and node.op in self._operators and not _folds_nothing(node, graph)
 
-    def _accept(self, model: onnx.ModelProto) -> tvm.IRModule:
-        # The front end prints what it then raises, and warns of each name that it changes.
-        with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-            return onnx_frontend.from_onnx(model)
+    def _try(self, graph: Graph) -> None:
+        with self._failing_as(CompileFailure):
+            relax.transform.LegalizeOps()(_imported(graph.to_onnx()))
 
     def _build(self, model: onnx.ModelProto) -> Executable:
-        module = relax.transform.DecomposeOpsForInference()(self._accept(model))
-        main = relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())["main"]
+        main = relax.VirtualMachine(tvm.compile(_imported(model), target="llvm"), tvm.cpu())["main"]
         several = len(model.graph.output) > 1
 
         def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -52,9 +51,17 @@ class Tvm(Compiler):
         return run
 
 
-def _is_empty_product(node: Node, graph: Graph) -> bool:
-    """TVM leaves the output of a product over nothing unwritten, so no run of it could be replayed."""
-    if node.op not in ("MatMul", "Gemm"):
-        return False
-    shape = graph.types[node.inputs[0]].shape if node.inputs[0] in graph.types else None
-    return bool(shape and shape[0 if node.attributes.get("transA") else -1] == 0)
+def _imported(model: onnx.ModelProto) -> tvm.IRModule:
+    # The front end prints what it then raises, and warns of each name that it changes.
+    with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        return onnx_frontend.from_onnx(model)
+
+
+def _folds_nothing(node: Node, graph: Graph) -> bool:
+    """TVM leaves the result of a sum over nothing unwritten, so no run of it could be replayed."""
+
+    def any_empty(names: Sequence[str]) -> bool:
+        return any(0 in (graph.types[name].shape or ()) for name in names if name in graph.types)
+
+    folds = node.op in PRODUCTS or node.op.startswith(("Reduce", "Global"))
+    return folds and any_empty(node.inputs[:1]) and not any_empty(node.outputs)

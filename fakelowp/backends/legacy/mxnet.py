@@ -28,8 +28,7 @@ class MxNet(Runtime):
     )
 
     def __init__(self, library: str = "", timeout: str = str(DEFAULT_TIMEOUT), **stand_ins: str) -> None:
-        super().__init__()
-        self.name = "mxnet"
+        super().__init__("mxnet")
         path = Path(library).expanduser().resolve()
         if library and not path.is_file():
             raise Error(f"there is no MXNet extension library at {path}")

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -93,6 +93,10 @@ def _conv(
     x: Value, w: Value, bias: Value | None = None, *, group: int = 1, kernel_shape: Any = None, **placing: Any
 ) -> Value:
     windows = place_windows(x.shape[2:], w.shape[2:], **placing)
+    if windows.before != windows.after and len(x.shape) > 3:
+        amounts = [amount for pair in zip(windows.before, windows.after, strict=True) for amount in pair]
+        x, nothing = x.call("pad", mode="constant", pad_width=[0, 0, 0, 0, *amounts]), (0,) * len(w.shape[2:])
+        windows = replace(windows, before=nothing, after=nothing)
     sizes = {"num_filter": w.shape[0], "num_group": group, "dilate": windows.dilations}
     return x.call("Convolution", w, bias, no_bias=not bias, **sizes, **_placing(windows))
 
@@ -183,11 +187,10 @@ def _prelu(x: Value, slope: Value) -> Value:
     sizes = (1,) * (len(x.shape) - len(slope.shape)) + slope.shape
     # MXNet reads a vector as one slope for each entry of axis 1.
     by_channel = len(sizes) > 1 and math.prod(sizes) == sizes[1] == x.shape[1]
-    return x.call("LeakyReLU", slope.reshaped([-1] if by_channel else sizes), act_type="prelu")
-
-
-def _selu(x: Value) -> Value:
-    return x.call("LeakyReLU", act_type="selu")
+    if by_channel or math.prod(sizes) == 1:
+        return x.call("LeakyReLU", slope.reshaped([-1]), act_type="prelu")
+    slopes = slope.reshaped(sizes).call("broadcast_to", shape=x.shape).reshaped([-1])
+    return x.reshaped([1, -1]).call("LeakyReLU", slopes, act_type="prelu")
 
 
 def _gelu(x: Value, *, approximate: str = "none") -> Value:
@@ -221,7 +224,8 @@ def _cumulative_sum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int =
 
 
 def _sum(*terms: Value) -> Value:
-    _require(len({term.shape for term in terms}) == 1, "no broadcasting in add_n")
+    if len({term.shape for term in terms}) > 1:
+        return _folding("broadcast_add")(*terms)
     return terms[0].call("add_n", *terms[1:])
 
 
@@ -248,6 +252,8 @@ _OPERATORS: dict[str, Callable[..., Value | list[Value]]] = {
     **{op: _plain(f"broadcast_{op.lower()}") for op in ("Add", "Sub", "Mul", "Div")},
     **{op: partial(_reduce, name, {}) for op, name in _REDUCTIONS.items()},
     **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda x, *_, **__: x),
+    "ReduceL1": partial(_reduce, "norm", {"ord": 1}),
+    "ReduceL2": partial(_reduce, "norm", {"ord": 2}),
     "Neg": _plain("negative"),
     "Pow": _plain("broadcast_power"),
     "Max": _folding("broadcast_maximum"),
@@ -258,7 +264,7 @@ _OPERATORS: dict[str, Callable[..., Value | list[Value]]] = {
     "LeakyRelu": lambda x, *, alpha=0.01: x.call("LeakyReLU", act_type="leaky", slope=alpha),
     "Elu": lambda x, *, alpha=1.0: x.call("LeakyReLU", act_type="elu", slope=alpha),
     "PRelu": _prelu,
-    "Selu": _selu,
+    "Selu": lambda x: x.call("LeakyReLU", act_type="selu"),
     "Gelu": _gelu,
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: x.call("hard_sigmoid", alpha=alpha, beta=beta),
     "Softmax": lambda x, *, axis=-1: x.call("softmax", axis=axis),

@@ -26,8 +26,7 @@ class Torch(Runtime):
     refusal = re.compile(r"(?i)not implemented|not supported|unsupported|only supports?")
 
     def __init__(self, device: str = "cpu") -> None:
-        super().__init__()
-        self.name = "torch"
+        super().__init__("torch")
         try:
             self._device = torch.device(device.lower())
             torch.zeros(1, device=self._device).cpu()

@@ -131,8 +131,9 @@ def _batch_norm(
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
     _require_data(x.shape[1:])
-    # torch takes parameters that are wider than the data, and computes in that type anyway.
-    wide = torch.promote_types(x.dtype, torch.float32)
+    # Training needs wide statistics for the conversion below, and torch wants one type for all four.
+    alike = scale.dtype == mean.dtype == x.dtype and not training_mode
+    wide = x.dtype if alike else torch.promote_types(x.dtype, torch.float32)
     parameters = scale.to(wide), bias.to(wide)
     running = [each.detach().to(wide, copy=True) for each in (mean, variance)]
     if not training_mode:
@@ -164,9 +165,10 @@ def _layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Tensor:
+) -> tuple[Tensor, ...]:
     row = x.shape[axis:]
-    return functional.layer_norm(x, row, _row_parameter(scale, row), _row_parameter(bias, row), epsilon)
+    results = torch.native_layer_norm(x, row, _row_parameter(scale, row), _row_parameter(bias, row), epsilon)
+    return results if results[1].dtype == torch.float32 else results[:1]  # ONNX's statistics are fp32
 
 
 def _rms_norm(

@@ -26,9 +26,17 @@ _UNARY = {
     "Not": torch.logical_not,
 }
 _BINARY = {
-    **{"Add": torch.add, "Sub": torch.sub, "Mul": torch.mul, "Equal": torch.eq},
-    **{"Less": torch.lt, "LessOrEqual": torch.le, "Greater": torch.gt, "GreaterOrEqual": torch.ge},
-    **{"And": torch.logical_and, "Or": torch.logical_or, "Xor": torch.logical_xor},
+    "Add": torch.add,
+    "Sub": torch.sub,
+    "Mul": torch.mul,
+    "Equal": torch.eq,
+    "Less": torch.lt,
+    "LessOrEqual": torch.le,
+    "Greater": torch.gt,
+    "GreaterOrEqual": torch.ge,
+    "And": torch.logical_and,
+    "Or": torch.logical_or,
+    "Xor": torch.logical_xor,
 }
 _SELU = 1.67326319217681884765625, 1.05070102214813232421875
 
