@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fakelowp import __version__
-from fakelowp.cli.common import print_json, wants_json
+from fakelowp.cli.common import note_error
 from fakelowp.errors import Error, unknown
 
 COMMANDS = {
@@ -47,8 +47,7 @@ class _LazyGroup(click.Group):
             return super().invoke(ctx)
         except (Error, MemoryError) as error:
             message = str(error) if isinstance(error, Error) else "there is not enough memory for this"
-            if wants_json(ctx):
-                print_json({"error": message})
+            note_error(ctx, message)
             click.echo(f"fakelowp: {message}", err=True)
             ctx.exit(BAD_INPUT)
         except KeyboardInterrupt:

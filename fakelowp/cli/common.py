@@ -106,8 +106,10 @@ def _json_alone(printed: list[str]) -> Iterator[None]:
             click.echo(printed[-1])
 
 
-def wants_json(context: click.Context) -> bool:
-    return _JSON in context.meta
+def note_error(context: click.Context, message: str) -> None:
+    """With --json, an error is the object, unless the command has given one."""
+    if context.meta.get(_JSON) == []:
+        print_json({"error": message})
 
 
 def print_json(value: Any) -> None:

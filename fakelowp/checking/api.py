@@ -1,0 +1,137 @@
+"""`fakelowp.run` and `fakelowp.check`."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from fakelowp.checking.defaults import DEFAULT_BACKEND, backend_under_test, baseline_for
+from fakelowp.checking.examining import examine
+from fakelowp.checking.finding import Finding, Verdict
+from fakelowp.checking.gradients import checked_output_gradients, with_weights_as_inputs
+from fakelowp.checking.localising import localise
+from fakelowp.checking.recording import make_dump, save
+from fakelowp.checking.running import Compiled, Outputs, require_support, require_work, with_fallback
+from fakelowp.deadlines import hypothesis_context, outside_deadline
+from fakelowp.errors import Error, Mismatch, Unsupported
+from fakelowp.frontends import load_model
+from fakelowp.graph import Graph, Tensors
+from fakelowp.graph.custom import with_baselines
+
+# For each Hypothesis test that is shrinking, the dump of its first failure.
+_unshrunk: dict[tuple[object, ...], Path | None] = {}
+
+
+@outside_deadline()
+def run(
+    model: Any, feeds: Any, backend: Any = DEFAULT_BACKEND, *, init_net: Any = None, fallback: Any = None
+) -> Outputs:
+    """The model's outputs by name; their `.placement` says which backend ran each node.
+
+    `model` is a path, a ModelProto, a NetDef (with `init_net`) or an nn.Module. Operators that the
+    backend does not support are an error, unless `fallback` names a backend for them.
+    """
+    graph, tensors = load_model(model, {} if feeds is None else feeds, init_net)
+    graph, loaded = graph.bound_to(tensors), with_fallback(backend, fallback)
+    try:
+        require_support(loaded, graph)
+    except Unsupported as error:
+        raise _suggesting_fallback(str(error), fallback) from None
+    program = Compiled(loaded, graph)
+    require_work(loaded, program.placement)
+    return program(tensors)
+
+
+def check(
+    model: Any,
+    feeds: Any,
+    backend: Any = None,
+    against: Any = None,
+    criterion: str | None = None,
+    *,
+    init_net: Any = None,
+    fallback: Any = None,
+    output_gradients: Any = None,
+) -> Finding:
+    """Runs a model on two backends. If they disagree, or one fails, writes a dump and raises Mismatch.
+
+    `backend` defaults to FAKELOWP_BACKEND or the emulator, and `against` to the reference on the same
+    profile, or to `exact` for a real backend. With `output_gradients`, gradients are compared too.
+    A bound that is too wide to decide raises Error, or discards the example in a Hypothesis test.
+    """
+    __tracebackhide__ = True
+    with outside_deadline():
+        context = hypothesis_context()
+        graph, tensors = load_model(model, {} if feeds is None else feeds, init_net)
+        finding = examine_model(graph, tensors, backend, against, criterion, fallback, output_gradients)
+        if not finding.ok:
+            finding, message, dump = _follow_up(finding, context)
+    if finding.failed:
+        raise Mismatch(message, dump)
+    if finding.verdict is Verdict.INCONCLUSIVE and context:
+        import hypothesis
+
+        hypothesis.reject()
+    require_decided(finding)
+    return finding
+
+
+def examine_model(
+    graph: Graph,
+    feeds: Tensors,
+    backend: Any,
+    against: Any,
+    criterion: str | None,
+    fallback: Any,
+    gradients: Any,
+) -> Finding:
+    """As `examine`, with the defaults and the preparation that a user's model needs."""
+    graph = graph.bound_to(feeds)
+    loaded = with_fallback(backend_under_test() if backend is None else backend, fallback)
+    if any(node.domain for node in graph.nodes):
+        from fakelowp.library.cases import with_backward
+
+        if against is None and with_baselines(graph) is not graph:
+            against = "exact"
+        graph, feeds = with_backward(graph, feeds)
+    if gradients is not None:
+        gradients = checked_output_gradients(graph, gradients)
+        graph, feeds = with_weights_as_inputs(graph, feeds)
+    other = with_fallback(baseline_for(loaded) if against is None else against, fallback)
+    finding = examine(graph, feeds, loaded, other, criterion, gradients)
+    if finding.verdict is Verdict.UNSUPPORTED:
+        raise _suggesting_fallback(finding.message, fallback)
+    return finding
+
+
+def _suggesting_fallback(message: str, fallback: Any) -> Unsupported:
+    if fallback is None and " does not support " in message and "library" not in message:
+        message += "; to run those elsewhere, name a fallback, as with --fallback onnxruntime"
+    return Unsupported(message)
+
+
+def require_decided(finding: Finding) -> None:
+    if finding.verdict is Verdict.UNSUPPORTED:
+        raise Unsupported(finding.message)
+    if finding.verdict is Verdict.INCONCLUSIVE:
+        raise Error(
+            f"{finding.report()}\nTo decide, use smaller inputs, or a criterion such as allclose:RTOL,ATOL."
+        )
+
+
+def _follow_up(finding: Finding, context: Any) -> tuple[Finding, str, Path | None]:
+    """While Hypothesis shrinks, only the first failure is dumped, in case it never recurs; the last replaces it."""
+    is_shrinking = context is not None and not context.is_final
+    test = os.environ.get("PYTEST_CURRENT_TEST"), getattr(context, "wrapped_test", None)
+    if not (is_shrinking and finding.failed):
+        finding = localise(finding)
+    if not finding.failed:
+        return finding, "", None
+    if is_shrinking and test in _unshrunk:
+        return finding, finding.headline, _unshrunk[test]
+    message, dump = save(make_dump(finding, explain=not is_shrinking))
+    if is_shrinking:
+        _unshrunk[test] = dump
+    elif context is not None and dump and (first := _unshrunk.pop(test, None)):
+        shutil.rmtree(first, ignore_errors=True)
+    return finding, message, dump

@@ -1,0 +1,107 @@
+"""What came of comparing two backends on one case."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from fakelowp.backends import Backend
+from fakelowp.comparison import Comparison, Criterion
+from fakelowp.graph import Graph, Tensors
+
+_STDERR_LINES = 15
+_LINES_OF_FIGURES = 24
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    INCONCLUSIVE = "inconclusive"
+    UNSUPPORTED = "unsupported"
+    WRONG_ANSWER = "wrong answer"
+    COMPILE_FAILURE = "failed to compile"
+    RUN_FAILURE = "failed to run"
+    CRASH = "crashed"
+    HANG = "hung"
+
+
+@dataclass(frozen=True, eq=False)
+class Pairing:
+    """A case and the two backends to try it on."""
+
+    graph: Graph
+    feeds: Tensors
+    backend: Backend
+    against: Backend
+    criterion: Criterion
+    output_gradients: Tensors | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Finding(Pairing):
+    """The gradient of an input `x` is `x.grad` among the outputs."""
+
+    verdict: Verdict = Verdict.PASS
+    actual: Tensors | None = None
+    expected: Tensors | None = None
+    comparison: Comparison | None = None  # None unless both sides ran
+    placement: Mapping[str, str] = field(default_factory=dict)  # the backend that ran each node
+    blames_against: bool = False  # whether the verdict is about `against`
+    message: str = ""
+    stderr: str = ""
+    first_node: str = ""  # where a model's two runs part
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict is Verdict.PASS
+
+    @property
+    def failed(self) -> bool:
+        """Whether there is something to dump. What is inconclusive or unsupported is neither."""
+        return self.verdict not in (Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.UNSUPPORTED)
+
+    @property
+    def headline(self) -> str:
+        detail = self.message.partition("\n")[0] or (self.comparison.headline if self.comparison else "")
+        return f"{self._title}: {detail}"
+
+    @property
+    def _title(self) -> str:
+        blamed, other = (self.against, self.backend) if self.blames_against else (self.backend, self.against)
+        if self.comparison is None:
+            return f"{self.verdict.capitalize()} ({blamed.name})"
+        return f"{self.verdict.capitalize()} ({blamed.name} against {other.name}, criterion {self.criterion})"
+
+    def report(self) -> str:
+        lines = [f"{self._title}{f': {self.message}' if self.message else ''}", *self.notes]
+        if len(counts := Counter(self.placement.values())) > 1:
+            lines.append("Nodes: " + ", ".join(f"{count} on {name}" for name, count in counts.items()))
+        if self.comparison is not None and self.failed:
+            lines.append(str(self.comparison))
+        elif self.comparison is not None:
+            figures = self.comparison.largest_differences()
+            hidden = len(figures) - _LINES_OF_FIGURES
+            lines += [*figures[:_LINES_OF_FIGURES], *[f"and {hidden} more outputs"] * (hidden > 0)]
+        if self.stderr.strip():
+            tail = self.stderr.rstrip().splitlines()[-_STDERR_LINES:]
+            lines += ["The end of its standard error:", *(f"  {line}" for line in tail)]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<Finding: {self.headline}>"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "verdict": self.verdict.value,
+            "headline": self.headline,
+            "backend": self.backend.name,
+            "against": self.against.name,
+            "criterion": str(self.criterion),
+            "first_node": self.first_node or None,
+            "notes": self.notes,
+            **(self.comparison.to_json() if self.comparison is not None else {}),
+            "placement": self.placement,
+            "stderr": self.stderr,
+        }

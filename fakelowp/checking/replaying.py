@@ -1,0 +1,101 @@
+"""From a dump back to a finding. What a dump says never picks code to run or a file to read."""
+
+import atexit
+import re
+import shlex
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fakelowp.backends import Backend, load_backend, names_code
+from fakelowp.backends.builtin import Emulator, Reference
+from fakelowp.backends.loading import Spec
+from fakelowp.backends.registry import find_entry
+from fakelowp.checking.examining import examine
+from fakelowp.checking.finding import Finding, Verdict
+from fakelowp.checking.running import with_fallback
+from fakelowp.comparison.tensor import same_bits
+from fakelowp.dumps import Dump, Side
+from fakelowp.errors import Error
+from fakelowp.files import write_file
+from fakelowp.frontends.feeds import check_sizes, checked_feeds
+from fakelowp.graph.custom import is_registered
+from fakelowp.profiles import Profile
+
+_ENGINES = {"reference": Reference, "emulator": Emulator}
+_PLAIN_VALUE = re.compile(r"(?!.*\.\.)(\d[\d.]*|[\w:+-]*)")  # a number or a word, and so no path
+
+
+def replay(dump: Dump, backend: Any = None, against: Any = None, criterion: str | None = None) -> Finding:
+    """Whatever is given replaces what was recorded."""
+    if unloaded := [node for node in dump.graph.nodes if node.domain and not is_registered(node)]:
+        raise Error(f"{unloaded[0]} is a custom operator, and a dump never loads a library{_libraries(dump)}")
+    feeds = checked_feeds(dump.graph, dump.feeds)
+    check_sizes(dump.graph, feeds)
+    finding = examine(
+        dump.graph,
+        feeds,
+        _restored(dump.backend, backend, "--backend", dump),
+        _restored(dump.against, against, "--against", dump),
+        criterion or dump.criterion,
+        dump.output_gradients,
+    )
+    return replace(finding, notes=(_relation(finding, dump), *finding.notes))
+
+
+def reproduced(finding: Finding, dump: Dump) -> bool:
+    """Whether the verdict and every bit of both sides' outputs are as recorded."""
+    return finding.verdict == dump.verdict and all(
+        (now or {}).keys() == (then or {}).keys()
+        and all(same_bits(now[name], then[name]) for name in now or ())
+        for now, then in (
+            (finding.actual or {}, dump.actual or {}),
+            (finding.expected or {}, dump.expected or {}),
+        )
+    )
+
+
+def _relation(finding: Finding, dump: Dump) -> str:
+    if reproduced(finding, dump):
+        return "Reproduced" + (", bit for bit as recorded." if finding.comparison is not None else ".")
+    if finding.verdict == dump.verdict:
+        return "It fails again, but the outputs are not those recorded."
+    outcome = "No longer fails" if finding.verdict is Verdict.PASS else "Not reproduced"
+    return f"{outcome}: the recorded verdict was {dump.verdict!r}."
+
+
+def _restored(side: Side, given: Any, flag: str, dump: Dump) -> Backend:
+    fallback = side.fallback and _recorded_backend(side.fallback, flag, dump)
+    return with_fallback(_recorded_backend(side, flag, dump) if given is None else given, fallback)
+
+
+def _recorded_backend(side: Side, flag: str, dump: Dump) -> Backend:
+    spec = Spec.parse(side.name)
+    if spec.name in _ENGINES and side.profile:
+        isolation = tuple(pair for pair in spec.options if pair[0] in ("isolate", "timeout"))
+        if not isolation:
+            return _ENGINES[spec.name](side.profile)
+        return load_backend(str(Spec(spec.name, str(_as_file(side.profile)), isolation)))
+    is_plain = not spec.profile and all(_PLAIN_VALUE.fullmatch(value) for _, value in spec.options)
+    if not (find_entry(spec.name) and is_plain) or names_code(side.name):
+        raise Error(
+            f"a dump never loads a library, a plug-in or a file by itself, and this one was made with "
+            f"{side.name!r}; if you trust that, name it again with {flag} {shlex.quote(side.name)}"
+            f"{_libraries(dump)}"
+        )
+    return load_backend(side.name)
+
+
+def _libraries(dump: Dump) -> str:
+    flags = shlex.join(word for path in dump.libraries for word in ("--library", path))
+    return f"; it was made with {flags}" if flags else ""
+
+
+def _as_file(profile: Profile) -> Path:
+    """A worker process reads its profile from a file, and again each time that it restarts."""
+    folder = tempfile.mkdtemp(prefix="fakelowp-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    write_file(Path(folder, "recorded.toml"), profile.to_toml())
+    return Path(folder, "recorded.toml")

@@ -1,0 +1,80 @@
+"""`fakelowp list`."""
+
+import textwrap
+from typing import Any
+
+import click
+
+from fakelowp.cli import common
+
+_TOPICS = ("operators", "profiles", "knobs", "backends")
+
+
+@click.command("list")
+@click.argument("topics", nargs=-1, type=click.Choice(_TOPICS, case_sensitive=False))
+@common.library_option
+@common.json_option
+def command(topics: tuple[str, ...], as_json: bool) -> None:
+    """Show operators, profiles, knobs and backends, and which backends are usable here."""
+    finders = dict(zip(_TOPICS, (_operators, _profiles, _knobs, _backends), strict=True))
+    found = {topic: finders[topic]() for topic in topics or _TOPICS}
+    if as_json:
+        common.print_json(found)
+        return
+    for topic, rows in found.items():
+        if topic == "operators":
+            _print_operators(rows)
+        else:
+            cells = ([_cell(value) for value in row.values()] for row in rows)
+            common.print_table(list(rows[0]), cells, topic.capitalize())
+
+
+def _cell(value: Any) -> str:
+    return ("no", "yes")[value] if isinstance(value, bool) else value
+
+
+def _print_operators(rows: list[dict[str, Any]]) -> None:
+    for kind, title in (
+        ("swept", "Operators and nets that sweep takes"),
+        ("model", "Further operators that a model may have"),
+        ("custom", "Custom operators"),
+    ):
+        if names := [row["name"] for row in rows if row["kind"] == kind]:
+            click.echo(f"{title}\n{textwrap.indent(textwrap.fill(' '.join(names), 100), '  ')}\n")
+
+
+def _operators() -> list[dict[str, Any]]:
+    from fakelowp.graph.coverage import BUILT_IN
+    from fakelowp.graph.custom import CUSTOM_OPERATORS
+    from fakelowp.strategies import operators
+
+    kinds = dict.fromkeys(BUILT_IN, "model") | dict.fromkeys(operators(), "swept")
+    kinds |= dict.fromkeys(CUSTOM_OPERATORS, "custom")
+    return [{"name": name, "kind": kinds[name]} for name in sorted(kinds)]
+
+
+def _profiles() -> list[dict[str, Any]]:
+    from fakelowp.profiles import builtin_names, load_builtin
+
+    return [{"name": name, "description": load_builtin(name).description} for name in builtin_names()]
+
+
+def _knobs() -> list[dict[str, Any]]:
+    from fakelowp.profiles import KNOBS
+
+    def values(given: Any) -> str:
+        if isinstance(given, range):
+            return "a whole number"
+        return (
+            ", ".join(given) if isinstance(given, tuple) else "true, false" if given is bool else "a format"
+        )
+
+    return [
+        {"name": name, "values": values(knob.values), "meaning": knob.meaning} for name, knob in KNOBS.items()
+    ]
+
+
+def _backends() -> list[dict[str, Any]]:
+    from fakelowp.backends import list_backends
+
+    return [listing._asdict() for listing in list_backends()]

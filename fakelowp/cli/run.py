@@ -1,0 +1,50 @@
+"""`fakelowp run`."""
+
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from fakelowp.cli import common
+from fakelowp.errors import BackendFailure
+
+
+@click.command("run")
+@common.model_argument
+@click.option(
+    "--inputs", type=common.PATH, help="An .npz, .npy, .pb or safetensors file, or a folder of them."
+)
+@common.backend_option("emulator:nnpi")
+@click.option("--output", type=common.PATH, required=True, help="Where the outputs go, such as OUT.npz.")
+@common.fallback_option
+@common.library_option
+@common.json_option
+def command(
+    model: Path,
+    init_net: Path | None,
+    inputs: Path | None,
+    backend: str,
+    output: Path,
+    fallback: str | None,
+    as_json: bool,
+) -> None:
+    """Run MODEL, an ONNX model or a Caffe2 net, on one backend and save its outputs."""
+    from fakelowp.checking import run
+    from fakelowp.frontends.tensor_files import write_tensors
+
+    try:
+        outputs = run(model, inputs, backend, init_net=init_net, fallback=fallback)
+    except BackendFailure as failure:
+        click.echo(f"{failure.stderr}\n{failure.kind.capitalize()}: {failure}".lstrip(), err=True)
+        if as_json:
+            common.print_json({"verdict": failure.kind, "error": str(failure), "stderr": failure.stderr})
+        common.finish(True)
+    write_tensors(output, outputs)
+    if as_json:
+        types = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in outputs.items()}
+        common.print_json({"output": output, "outputs": types, "placement": outputs.placement})
+        return
+    for name, array in outputs.items():
+        click.echo(f"{name}: {array.dtype}{list(array.shape)}")
+    ran = ", ".join(f"{count} on {name}" for name, count in Counter(outputs.placement.values()).items())
+    click.echo(f"Nodes: {ran or 'none'}\nWrote {output}")

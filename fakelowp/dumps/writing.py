@@ -1,0 +1,94 @@
+"""Writes a dump's folder. docs/dumps.md defines the format."""
+
+import hashlib
+import shlex
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from fakelowp.dumps.folders import appearing_whole, dump_root, unique_name
+from fakelowp.dumps.record import Dump, Side
+from fakelowp.errors import Error
+from fakelowp.frontends.tensor_files import write_tensors
+from fakelowp.graph import Graph
+from fakelowp.profiles import Profile
+from fakelowp.strict_json import to_json
+
+VERSION = 1
+MANIFEST = "dump.json"
+MODEL = "model.onnx"
+SUMMARY = "summary.txt"
+STDERR = "stderr.txt"
+
+
+def write_dump(dump: Dump, parent: Path | None = None, name: str | None = None) -> Path:
+    """Writes a new folder, whole or not at all, and returns its absolute path."""
+    operators = dict.fromkeys(node.op for node in dump.graph.nodes)
+    label = "-".join(operators) if len(operators) <= 3 else dump.graph.name
+    folder = (parent or dump_root()).absolute() / (name or unique_name(label))
+    model = serialized(dump.graph)
+    arrays = {
+        "inputs": dump.feeds,
+        "actual": dump.actual,
+        "expected": dump.expected,
+        "output-gradients": dump.output_gradients,
+        "trial-inputs": dump.trials.inputs if dump.trials else None,
+        "trial-outputs": dump.trials.outputs if dump.trials else None,
+    }
+    present = {f"{stem}.npz": tensors for stem, tensors in arrays.items() if tensors is not None}
+    command = replay_command(dump, folder)
+    manifest = {
+        "version": VERSION,
+        "verdict": dump.verdict,
+        "replay": command,
+        "seed": dump.seed,
+        "criterion": {"name": str(dump.criterion), "profile": _document(dump.criterion.profile)},
+        "blames_against": dump.blames_against,
+        "explanation": dump.explanation,
+        "matches": dump.matches,
+        "figures": dump.figures,
+        "backend": _side(dump.backend),
+        "against": _side(dump.against),
+        "placement": dump.placement,
+        "versions": dump.versions,
+        "libraries": dump.libraries,
+        "model_sha256": hashlib.sha256(model).hexdigest(),
+        "arrays": list(present),
+    }
+    texts = {
+        MANIFEST: to_json(manifest) + "\n",
+        SUMMARY: f"{dump.summary}\n\nTo run it again, wherever this folder now is:\n  {command}\n",
+        STDERR: dump.stderr,
+    }
+    with appearing_whole(folder) as scratch:
+        (scratch / MODEL).write_bytes(model)
+        for file, tensors in present.items():
+            write_tensors(scratch / file, tensors)
+        for file, text in texts.items():
+            if text:
+                (scratch / file).write_bytes(text.encode(errors="backslashreplace"))
+    return folder
+
+
+def replay_command(dump: Dump, folder: Path) -> str:
+    libraries = [word for path in dump.libraries for word in ("--library", path)]
+    return shlex.join(["fakelowp", "replay", str(folder), *libraries])
+
+
+def serialized(graph: Graph) -> bytes:
+    if sum(array.nbytes for array in graph.constants.values()) >= 2**31:
+        raise Error("the graph's weights are too large for one ONNX file, which holds under 2 GiB")
+    return graph.to_onnx().SerializeToString()
+
+
+def _side(side: Side) -> dict[str, Any]:
+    return {
+        "name": side.name,
+        "versions": side.versions,
+        "profile": _document(side.profile),
+        "fallback": side.fallback and _side(side.fallback),
+    }
+
+
+def _document(profile: Profile | None) -> dict[str, Any] | None:
+    return {"name": profile.name, "settings": tomllib.loads(profile.to_toml())} if profile else None

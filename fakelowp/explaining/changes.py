@@ -1,0 +1,133 @@
+"""The changes to a profile that could matter to a graph."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fakelowp.errors import Error
+from fakelowp.graph import Graph, Tensors
+from fakelowp.operators import PRODUCTS, REWRITES
+from fakelowp.profiles import KNOBS, Profile, builtin_names, load_builtin
+from fakelowp.profiles.formats import FORMATS
+
+_POWERS = tuple(2**exponent for exponent in range(1, 11))
+_SUMMING = (*PRODUCTS, "Sum", "Mean", "Reduce", "Pool", "Norm", "Softmax", "Resize", "FC")
+
+# A knob that starts with the key matters only to operators whose names contain one of these.
+_REACH = {
+    **dict.fromkeys(("accumulator", "block", "split", "lane", "order", "bias"), _SUMMING),
+    **dict.fromkeys(("alignment_bits", "min_exponent", "kept_bits"), PRODUCTS),
+    **dict.fromkeys(("conv_order", "padding"), ("Conv", "Pool")),
+    **dict.fromkeys(("batch_norm", "layer_norm"), ("Norm",)),
+    "sum": ("Sum", "Mean"),
+    "softmax": ("Softmax", "Attention"),
+    "swish": ("Swish",),
+    "logit": ("Logit",),
+    "maximum": ("Max",),
+    "int8": ("Int8",),
+    "sparse_lengths": ("Sparse",),
+}
+
+# For knobs with too many values to try: the usual ones, then the others that are worth trying.
+_VALUES: dict[str, tuple[Sequence[Any], Sequence[Any]]] = {
+    "format": (("fp16", "bf16", "tf32", "fp32"), [name for name in FORMATS if name != "fp64"]),
+    "accumulator": (("fp16", "bf16", "tf32", "fp32", "fp64"), [f"e8m{bits}" for bits in range(11, 23)]),
+    "block": ((0, *_POWERS), (*range(1, 257), *range(272, 1025, 16), 2048, 4096)),
+    "split": ((1, 2, 4, 8), (*range(3, 17), 32, 64)),
+    "lanes": ((1, *_POWERS[:6]), (*range(3, 33), *_POWERS[6:8])),
+    "alignment_bits": ((0, 23, 24, 25), range(10, 33)),
+    "min_exponent": ((-1000,), (-133, -132, -126, *range(-24, -13))),
+    "kept_bits": ((13, 23), range(7, 23)),
+    "seed": ((), ()),
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    """A knob's new value, or one of `profile=NAME`, `tables=none`, `rewrite=NAME` and `no_rewrite=NAME`."""
+
+    name: str
+    value: str
+    usual: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.value}"
+
+    def applied_to(self, profile: Profile) -> Profile:
+        if self.name in KNOBS:
+            return profile.with_knobs(**{self.name: self.value})
+        if self.name == "profile":
+            return load_builtin(self.value)
+        name = f"{profile.name},{self}"
+        if self.name == "tables":
+            return replace(profile, name=name, tables={})
+        rewrites = {*profile.rewrites} ^ {self.value}
+        return replace(profile, name=name, rewrites=tuple(each for each in REWRITES if each in rewrites))
+
+
+Changes = tuple[Change, ...]
+
+
+def label(changes: Changes) -> str:
+    return ",".join(map(str, changes))
+
+
+def applied(changes: Changes, profile: Profile) -> Profile:
+    for change in changes:
+        profile = change.applied_to(profile)
+    return profile
+
+
+def other_profiles(base: Profile) -> list[Change]:
+    return [Change("profile", name) for name in builtin_names() if load_builtin(name) != base]
+
+
+def single_changes(graph: Graph, feeds: Tensors, base: Profile) -> list[Change]:
+    """In the order of the knobs, so that a general one comes before its forms for single sites."""
+    operators = {node.op for node in graph.nodes}
+    # No sum has more terms than the largest tensor has elements.
+    longest = max((array.size for array in (*feeds.values(), *graph.constants.values())), default=0)
+    longest = max(longest, *(len(node.inputs) for node in graph.nodes)) + 1
+    changes = [
+        change
+        for name in KNOBS
+        if reaches(name, operators)
+        for change in _values_of(name)
+        if change.usual or _worth_trying(change, base, operators, longest)
+    ]
+    if any(operator in operators or len(operators) > 1 for _, operator in base.tables):
+        changes.append(Change("tables", "none"))
+    for rewrite in REWRITES:
+        changes.append(Change("no_rewrite" if rewrite in base.rewrites else "rewrite", rewrite, usual=False))
+    return changes
+
+
+def reaches(knob: str, operators: set[str]) -> bool:
+    parts = next((parts for start, parts in _REACH.items() if knob.startswith(start)), ("",))
+    return any(part in operator for part in parts for operator in operators)
+
+
+def _values_of(name: str) -> Iterator[Change]:
+    values = KNOBS[name].values
+    if name in _VALUES:
+        usual, others = _VALUES[name]
+        for value in dict.fromkeys((*usual, *others)):
+            yield Change(name, str(value), value in usual)
+    elif isinstance(values, range):
+        yield from (Change(name, str(value), usual=False) for value in values[:64])
+    else:
+        for word in ("true", "false") if values is bool else values:
+            # Only another run of the emulator draws the same stream.
+            if word != "stochastic" or name == "rounding":
+                yield Change(name, word, word not in ("stochastic", "flush_unsigned_and_nan"))
+
+
+def _worth_trying(change: Change, base: Profile, operators: set[str], longest: int) -> bool:
+    if change.name in ("block", "split", "lanes"):
+        return int(change.value) <= longest
+    if change.name in ("min_exponent", "kept_bits"):
+        try:
+            return any(base.arithmetic(operator).alignment_bits for operator in operators)
+        except Error:
+            return False
+    return True

@@ -1,0 +1,74 @@
+"""Recorded runs of a graph, and whether a profile reproduces them."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fakelowp.backends.builtin import Emulator, Reference
+from fakelowp.comparison.tensor import as_float64, identical
+from fakelowp.errors import Error
+from fakelowp.graph import Graph, Tensors
+from fakelowp.profiles import Profile
+
+_MOST_ELEMENTS_FOR_REFERENCE = 2**16
+_SECONDS_TO_COMPILE = 0.03
+
+Program = Callable[[Tensors], Tensors | None]
+
+
+class Run(NamedTuple):
+    feeds: Tensors
+    outputs: Tensors
+
+
+class Runner:
+    """Runs one graph under many profiles.
+
+    The emulator compiles a kernel for each new rounding. On a small graph the reference, which gives
+    the same bits, is done sooner.
+    """
+
+    def __init__(self, graph: Graph, feeds: Tensors, base: Profile) -> None:
+        self.graph = graph
+        size = sum(array.size for array in (*feeds.values(), *graph.constants.values()))
+        self._by_reference = size <= _MOST_ELEMENTS_FOR_REFERENCE
+        if self._by_reference:
+            program = self.program(base)
+            start = time.process_time()
+            program(feeds)
+            self._by_reference = time.process_time() - start < _SECONDS_TO_COMPILE
+
+    def program(self, profile: Profile, emulated: bool = False) -> Program:
+        """It gives None where the profile is impossible, or cannot run the graph."""
+        emulated |= not self._by_reference or profile.everywhere.get("rounding") == "stochastic"
+        try:
+            compiled = (Emulator if emulated else Reference)(profile).compile(self.graph)
+        except Error:
+            return lambda feeds: None
+
+        def run(feeds: Tensors) -> Tensors | None:
+            try:
+                return compiled(feeds)
+            except Error:
+                return None
+
+        return run
+
+
+def agreement(computed: Tensors | None, recorded: Tensors) -> float:
+    """The share of elements with equal values, whatever their dtypes; -1 if nothing comparable came."""
+    if computed is None or any(array.shape != recorded[name].shape for name, array in computed.items()):
+        return -1.0
+    equal = [identical(as_float64(array), as_float64(recorded[name])) for name, array in computed.items()]
+    size = sum(each.size for each in equal)
+    return sum(map(np.count_nonzero, equal)) / size if size else 1.0
+
+
+def reproduces(program: Program, run: Run) -> bool:
+    return agreement(program(run.feeds), run.outputs) == 1
+
+
+def count_reproduced(program: Program, runs: Sequence[Run]) -> int:
+    return sum(reproduces(program, run) for run in runs)

@@ -1,0 +1,108 @@
+"""Finds the fewest changes to a profile under which the emulator gives the recorded outputs."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations
+
+from fakelowp.errors import Error
+from fakelowp.explaining.changes import Change, Changes, applied, other_profiles, single_changes
+from fakelowp.explaining.evidence import Program, Run, Runner, agreement, count_reproduced, reproduces
+from fakelowp.graph import Graph
+from fakelowp.profiles import Profile
+
+_RUNS_TO_RANK_BY = 4
+_CLOSEST_TO_WEIGH = 8
+
+
+class Search:
+    """`runs[0]` is the failing case. A match must reproduce every run."""
+
+    def __init__(self, graph: Graph, runs: Sequence[Run], base: Profile, seconds: float) -> None:
+        self.base, self.runs = base, runs
+        self.runner = Runner(graph, runs[0].feeds, base)
+        self.tried = 0
+        self.complete = True
+        self._operators = sorted({node.op for node in graph.nodes})
+        self._deadline = time.process_time() + seconds
+        self._hardest_first = list(runs[1:])
+        self._fitting_the_case: list[Changes] = []
+
+    def fits(self, changes: Changes) -> bool:
+        self.tried += 1
+        profile = applied(changes, self.base)
+        program = self.runner.program(profile)
+        if not reproduces(program, self.runs[0]):
+            return False
+        for position, run in enumerate(self._hardest_first):
+            if not reproduces(program, run):
+                self._hardest_first.insert(0, self._hardest_first.pop(position))
+                self._fitting_the_case.append(changes)
+                return False
+        return reproduces(self.runner.program(profile, emulated=True), self.runs[0])
+
+    def smallest(self) -> list[Changes]:
+        """All that fit in the first round in which any does."""
+        for candidates in self._rounds():
+            matches = [changes for changes in self._in_time(candidates) if self.fits(changes)]
+            if matches or not self.complete:
+                return matches
+        return []
+
+    def closest(self) -> tuple[Changes, int] | None:
+        """What reproduces the case and most of the other runs, if that is more than the base does."""
+        best, most = None, max(count_reproduced(self._program(()), self.runs[1:]), len(self.runs) // 2)
+        for changes in self._fitting_the_case[:_CLOSEST_TO_WEIGH]:
+            if changes and (count := count_reproduced(self._program(changes), self.runs[1:])) > most:
+                best, most = changes, count
+        return (best, most) if best else None
+
+    def _program(self, changes: Changes) -> Program:
+        return self.runner.program(applied(changes, self.base))
+
+    def _in_time(self, candidates: Iterable[Changes]) -> Iterator[Changes]:
+        for changes in candidates:
+            if time.process_time() > self._deadline:
+                self.complete = False
+                return
+            yield changes
+
+    def _rounds(self) -> Iterator[Iterable[Changes]]:
+        knobs = single_changes(self.runner.graph, self.runs[0].feeds, self.base)
+        profiles = other_profiles(self.base)
+        effective = [change for change in knobs if self._alters((), change)]
+        yield [(change,) for change in sorted(effective, key=lambda change: not change.usual)]
+        yield [(change,) for change in profiles]
+
+        ranked = self._in_time((change,) for change in (*profiles, *effective) if change.usual)
+        scores = {changes[0]: self._score(changes) for changes in ranked}
+        unchanged = self._score(())
+
+        def promise(pair: Changes) -> float:
+            return max(scores.get(change, unchanged) for change in pair)
+
+        pairs = [pair for pair in combinations(knobs, 2) if pair[0].name != pair[1].name]
+        with_profile = [(profile, change) for profile in profiles for change in knobs if change.usual]
+        for chosen in (
+            [pair for pair in pairs if pair[0].usual and pair[1].usual],
+            with_profile,
+            [pair for pair in pairs if pair[0].usual != pair[1].usual],
+        ):
+            yield (pair for pair in sorted(chosen, key=promise, reverse=True) if self._both_alter(pair))
+
+    def _score(self, changes: Changes) -> float:
+        program = self._program(changes)
+        return sum(agreement(program(run.feeds), run.outputs) for run in self.runs[:_RUNS_TO_RANK_BY])
+
+    def _both_alter(self, pair: Changes) -> bool:
+        return self._alters((), pair[0]) and self._alters(pair[:1], pair[1])
+
+    def _alters(self, earlier: Changes, change: Change) -> bool:
+        """False if the change only restates what the profile says for these operators."""
+        before = applied(earlier, self.base)
+        after = change.applied_to(before)
+        if (before.rewrites, before.tables) != (after.rewrites, after.tables):
+            return True
+        try:
+            return any(before.arithmetic(each) != after.arithmetic(each) for each in self._operators)
+        except Error:  # impossible alone, such as a tensor core with no block
+            return True
