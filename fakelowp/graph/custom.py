@@ -57,17 +57,17 @@ def infer_custom(node: Node, types: Types) -> Sequence[TensorType]:
 def with_baselines(graph: Graph) -> Graph:
     """The graph with each custom node replaced by its baseline; the same object if none has one."""
     baselines = {
-        node: nodes
+        node: found
         for node in graph.nodes
         if node.domain
         and is_registered(node)
-        and (nodes := CUSTOM_OPERATORS[node.op].baseline_nodes(node, graph)) is not None
+        and (found := CUSTOM_OPERATORS[node.op].baseline_nodes(node, graph)) is not None
     }
     if not baselines:
         return graph
     nodes: list[Node] = []
     constants = dict(graph.constants)
-    for node in (each for node in graph.nodes for each in baselines.get(node, [node])):
+    for node in (each for given in graph.nodes for each in baselines.get(given, [given])):
         if node.op == "Constant" and not node.domain:
             constants[node.outputs[0]] = node.attributes["value"]
         else:
