@@ -87,7 +87,7 @@ def graph_to_explain(dump: Dump) -> Graph:
     return graph
 
 
-def explain_dump(dump: Dump, seconds: float) -> Explanation:
+def explain_dump(dump: Dump, seconds: float, thorough: bool = True) -> Explanation:
     recorded = _recorded(dump)
     if dump.actual is None or dump.expected is None or not recorded:
         raise Error(f"there are no outputs to explain, since the backend {dump.verdict}")
@@ -99,4 +99,4 @@ def explain_dump(dump: Dump, seconds: float) -> Explanation:
                 {name: array[index, ...] for name, array in each.items()} for each in (inputs, outputs)
             )
             runs.append(Run(dump.feeds | fresh, given))
-    return explain(graph_to_explain(dump), runs, base_profile(dump), seconds)
+    return explain(graph_to_explain(dump), runs, base_profile(dump), seconds, thorough)

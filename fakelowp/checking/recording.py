@@ -21,7 +21,7 @@ from fakelowp.graph.custom import LIBRARY_PATHS
 
 
 def make_dump(finding: Finding, seed: int | None = None, explain: bool = True) -> Dump:
-    """With `explain`, the backend runs on more inputs, and a search of about two seconds follows."""
+    """With `explain`, the backend runs on more inputs, and a quick search for the cause follows."""
     dump = Dump(
         finding.graph,
         finding.feeds,
@@ -44,7 +44,7 @@ def make_dump(finding: Finding, seed: int | None = None, explain: bool = True) -
     if explain and finding.comparison is not None and not finding.output_gradients:
         dump = replace(dump, trials=run_trials(finding, dump))
         with suppress(Error):  # `fakelowp explain` says why there is none
-            found = explain_dump(dump, QUICK_SECONDS)
+            found = explain_dump(dump, QUICK_SECONDS, thorough=False)
             summary = f"{dump.summary}\nExplanation: {found.sentence}"
             dump = replace(dump, summary=summary, explanation=found.sentence, matches=tuple(found.matches))
     return dump

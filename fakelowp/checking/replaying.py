@@ -25,6 +25,7 @@ from fakelowp.graph.custom import is_registered
 from fakelowp.profiles import Profile
 
 _ENGINES = {"reference": Reference, "emulator": Emulator}
+_ISOLATION = re.compile(r",(?:isolate|timeout)=[\w.+-]+")
 _PLAIN_VALUE = re.compile(r"(?!.*\.\.)(\d[\d.]*|[\w:+-]*)")  # a number or a word, and so no path
 
 
@@ -72,12 +73,12 @@ def _restored(side: Side, given: Any, flag: str, dump: Dump) -> Backend:
 
 
 def _recorded_backend(side: Side, flag: str, dump: Dump) -> Backend:
+    engine = re.split("[:,]", side.name)[0]
+    if engine in _ENGINES and side.profile:
+        if isolation := _ISOLATION.findall(side.name):
+            return load_backend(f"{engine}:{_as_file(side.profile)}{''.join(isolation)}")
+        return _ENGINES[engine](side.profile)
     spec = Spec.parse(side.name)
-    if spec.name in _ENGINES and side.profile:
-        isolation = tuple(pair for pair in spec.options if pair[0] in ("isolate", "timeout"))
-        if not isolation:
-            return _ENGINES[spec.name](side.profile)
-        return load_backend(str(Spec(spec.name, str(_as_file(side.profile)), isolation)))
     is_plain = not spec.profile and all(_PLAIN_VALUE.fullmatch(value) for _, value in spec.options)
     if not (find_entry(spec.name) and is_plain) or names_code(side.name):
         raise Error(

@@ -11,7 +11,7 @@ def _exponents(values: np.ndarray, format: Format) -> np.ndarray:
 
 
 def nearest(values: np.ndarray, format: Format) -> np.ndarray:
-    """The correctly rounded values. Past the largest they are infinite, or NaN if `format` has no infinity."""
+    """The correctly rounded values. Past the largest they are infinite, or NaN if `format` has no inf."""
     shift = format.mantissa_bits - _exponents(values, format)
     rounded = np.ldexp(np.rint(np.ldexp(values, shift)), -shift)
     beyond = {"ieee": np.inf, "finite": format.largest}.get(format.specials, np.nan)

@@ -23,16 +23,18 @@ class Explanation:
     profiles: Mapping[str, Profile] = field(default_factory=dict)  # of each match, the most general first
     patterns: Sequence[str] = ()
     tried: int = 0
-    complete: bool = True  # False if time ran out
+    complete: bool = True  # False if the search ended before all was tried
 
     @property
     def matches(self) -> list[str]:
         return list(self.profiles)
 
 
-def explain(graph: Graph, runs: Sequence[Run], base: Profile, seconds: float) -> Explanation:
+def explain(
+    graph: Graph, runs: Sequence[Run], base: Profile, seconds: float, thorough: bool = True
+) -> Explanation:
     """`runs[0]` is the failing case, and the rest are further runs of the device. `seconds` is CPU time."""
-    search = Search(graph, runs, base, seconds)
+    search = Search(graph, runs, base, seconds, thorough)
     if search.fits(()):
         sentence = f"The emulator gives these outputs under {base.name} as it stands."
         return Explanation(sentence, base, {f"profile={base.name}": base}, tried=1)
@@ -58,7 +60,7 @@ def _unmatched(patterns: list[str], search: Search) -> str:
     if search.complete:
         parts = [f"No change of one or two settings of {search.base.name} gives these outputs."]
     else:
-        parts = [f"None of the {search.tried:,} changes to {search.base.name} that there was time for fits."]
+        parts = [f"None of the {search.tried:,} likeliest changes to {search.base.name} gives these outputs."]
     if closest := search.closest():
         changes, count = closest
         further = f"{count} of {len(search.runs) - 1} further inputs"

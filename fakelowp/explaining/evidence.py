@@ -57,17 +57,40 @@ class Runner:
         return run
 
 
-def agreement(computed: Tensors | None, recorded: Tensors) -> float:
-    """The share of elements with equal values, whatever their dtypes; -1 if nothing comparable came."""
-    if computed is None or any(array.shape != recorded[name].shape for name, array in computed.items()):
-        return -1.0
-    equal = [identical(as_float64(array), as_float64(recorded[name])) for name, array in computed.items()]
-    size = sum(each.size for each in equal)
-    return sum(map(np.count_nonzero, equal)) / size if size else 1.0
+def _fits_shapes(computed: Tensors, recorded: Tensors) -> bool:
+    return all(array.shape == recorded[name].shape for name, array in computed.items())
 
 
 def reproduces(program: Program, run: Run) -> bool:
-    return agreement(program(run.feeds), run.outputs) == 1
+    """Values count, not dtypes: a profile with a wider format gives its results in a wider type."""
+    computed = program(run.feeds)
+    return (
+        computed is not None
+        and _fits_shapes(computed, run.outputs)
+        and all(
+            identical(as_float64(array), as_float64(run.outputs[name])).all()
+            for name, array in computed.items()
+        )
+    )
+
+
+def progress(before: Tensors | None, after: Tensors | None, recorded: Tensors) -> float:
+    """The correlation, by signs, between what a change did and what it should have done."""
+    if not (before and after and _fits_shapes(before, recorded) and _fits_shapes(after, recorded)):
+        return 0.0
+    start, reached, goal = (
+        np.concatenate([as_float64(outputs[name]) for name in before])
+        for outputs in (before, after, recorded)
+    )
+    moved, should_move = ~identical(start, reached), ~identical(start, goal)
+    along = (reached > start) == (goal > start)
+    both = moved & should_move
+    gain = (
+        2 * np.count_nonzero(both & along)
+        - np.count_nonzero(both)
+        + np.count_nonzero(moved & identical(reached, goal))
+    )
+    return gain / max(np.count_nonzero(moved) * np.count_nonzero(should_move), 1) ** 0.5
 
 
 def count_reproduced(program: Program, runs: Sequence[Run]) -> int:

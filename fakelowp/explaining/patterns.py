@@ -16,7 +16,7 @@ _CONVINCING = 4  # the fewest elements that make a regularity worth naming
 
 
 def describe(runs: Sequence[Run], program: Program, format: Format) -> list[str]:
-    """One phrase for each regularity. `program` gives the right outputs, and `runs[0]` is the failing case."""
+    """One phrase for each regularity. `program` gives the right outputs; `runs[0]` is the failing case."""
     pairs = [(run.outputs, right) for run in runs if (right := program(run.feeds)) is not None]
     if not pairs:
         return []

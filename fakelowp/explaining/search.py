@@ -6,22 +6,29 @@ from itertools import combinations
 
 from fakelowp.errors import Error
 from fakelowp.explaining.changes import Change, Changes, applied, other_profiles, single_changes
-from fakelowp.explaining.evidence import Program, Run, Runner, agreement, count_reproduced, reproduces
+from fakelowp.explaining.evidence import Program, Run, Runner, count_reproduced, progress, reproduces
 from fakelowp.graph import Graph
 from fakelowp.profiles import Profile
 
-_RUNS_TO_RANK_BY = 4
+_RUNS_TO_RANK_BY = 8
+_LEADS = 4
 _CLOSEST_TO_WEIGH = 8
 
 
 class Search:
-    """`runs[0]` is the failing case. A match must reproduce every run."""
+    """`runs[0]` is the failing case. A match must reproduce every run.
 
-    def __init__(self, graph: Graph, runs: Sequence[Run], base: Profile, seconds: float) -> None:
+    Unless it is `thorough`, it tries only the pairs in which one change helps by itself.
+    """
+
+    def __init__(
+        self, graph: Graph, runs: Sequence[Run], base: Profile, seconds: float, thorough: bool
+    ) -> None:
         self.base, self.runs = base, runs
         self.runner = Runner(graph, runs[0].feeds, base)
         self.tried = 0
         self.complete = True
+        self._thorough = thorough
         self._operators = sorted({node.op for node in graph.nodes})
         self._deadline = time.process_time() + seconds
         self._hardest_first = list(runs[1:])
@@ -73,25 +80,38 @@ class Search:
         yield [(change,) for change in sorted(effective, key=lambda change: not change.usual)]
         yield [(change,) for change in profiles]
 
-        ranked = self._in_time((change,) for change in (*profiles, *effective) if change.usual)
-        scores = {changes[0]: self._score(changes) for changes in ranked}
-        unchanged = self._score(())
-
-        def promise(pair: Changes) -> float:
-            return max(scores.get(change, unchanged) for change in pair)
-
+        leads = self._most_promising([change for change in (*effective, *profiles) if change.usual])
         pairs = [pair for pair in combinations(knobs, 2) if pair[0].name != pair[1].name]
-        with_profile = [(profile, change) for profile in profiles for change in knobs if change.usual]
-        for chosen in (
-            [pair for pair in pairs if pair[0].usual and pair[1].usual],
-            with_profile,
-            [pair for pair in pairs if pair[0].usual != pair[1].usual],
-        ):
-            yield (pair for pair in sorted(chosen, key=promise, reverse=True) if self._both_alter(pair))
+        pairs += [(profile, change) for profile in profiles for change in knobs]
+        likely = list(dict.fromkeys(pair for lead in leads for pair in pairs if lead in pair))
+        # A pair that starts from another profile is a larger change than two knobs.
+        knob_pairs = [pair for pair in likely if pair[0].name != "profile"]
+        usual = [pair for pair in pairs if pair[0].usual and pair[1].usual]
+        rounds = [knob_pairs, likely]
+        if self._thorough:
+            rounds[0] = knob_pairs + [pair for pair in usual if pair[0].name != "profile"]
+            rounds[1:] = likely + usual, [pair for pair in pairs if pair[0].usual or pair[1].usual]
+        seen: set[Changes] = set()
+        for chosen in rounds:
+            yield filter(self._both_alter, [pair for pair in dict.fromkeys(chosen) if pair not in seen])
+            seen.update(chosen)
+        self.complete &= self._thorough
 
-    def _score(self, changes: Changes) -> float:
-        program = self._program(changes)
-        return sum(agreement(program(run.feeds), run.outputs) for run in self.runs[:_RUNS_TO_RANK_BY])
+    def _most_promising(self, changes: list[Change]) -> list[Change]:
+        """The changes that move the most elements toward their recorded values."""
+        runs = self.runs[:_RUNS_TO_RANK_BY]
+        unchanged = self._program(())
+        starts = [unchanged(run.feeds) for run in runs]
+        scores = {}
+        for (change,) in self._in_time((change,) for change in changes):
+            program = self._program((change,))
+            scores[change] = sum(
+                progress(start, program(run.feeds), run.outputs)
+                for start, run in zip(starts, runs, strict=True)
+            )
+        ranked = sorted((change for change in scores if scores[change] > 0), key=lambda each: -scores[each])
+        knobs = [change for change in ranked if change.name != "profile"]
+        return knobs[:_LEADS] + [change for change in ranked if change.name == "profile"][:1]
 
     def _both_alter(self, pair: Changes) -> bool:
         return self._alters((), pair[0]) and self._alters(pair[:1], pair[1])
