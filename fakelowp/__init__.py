@@ -7,6 +7,8 @@ use, so that `fakelowp --help` and other people's pytest runs do not pay for Num
 from importlib import import_module
 from typing import Any
 
+from fakelowp.deadlines import outside_deadline
+
 __version__ = "1.0.0"
 
 _HOMES = {
@@ -32,7 +34,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"fakelowp.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fakelowp' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(_HOMES[name]), name)
+    with outside_deadline():
+        globals()[name] = getattr(import_module(_HOMES[name]), name)
     return globals()[name]
 
 

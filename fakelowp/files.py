@@ -86,3 +86,10 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_file(path: Path, content: bytes | str) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels and the like are kept. Nothing is written inside the installation."""
+    if os.environ.get("FAKELOWP_CACHE_DIR"):
+        return Path(os.environ["FAKELOWP_CACHE_DIR"])
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fakelowp"

@@ -4,15 +4,13 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from fakelowp.graph import Graph, Node
+from fakelowp.graph.coverage import BUILT_IN
 from fakelowp.graph.custom import is_registered
-from fakelowp.graph.movement import INTEGER_OPERATORS, MOVES, PREDICATES
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.graph.walk import Engine, Walk
-from fakelowp.operators import COMPUTING, PREPARING
+from fakelowp.operators import PREPARING
 from fakelowp.profiles import Profile
 from fakelowp.profiles.formats import FP64
-
-_SHARED = frozenset({"Cast", "CastLike", *MOVES, *PREDICATES, *INTEGER_OPERATORS})
 
 
 class ProfileBackend(ABC):
@@ -35,7 +33,7 @@ class ProfileBackend(ABC):
 
 class Reference(ProfileBackend):
     kind = "reference"
-    operators = _SHARED | {*COMPUTING, *PREPARING}
+    operators = BUILT_IN | {*PREPARING}
 
     def _engine(self) -> Engine[Any]:
         from fakelowp.reference import ReferenceEngine
@@ -53,7 +51,7 @@ class Exact(Reference):
 
 class Emulator(ProfileBackend):
     kind = "emulator"
-    operators = _SHARED | {*COMPUTING}
+    operators = BUILT_IN
 
     def _engine(self) -> Engine[Any]:
         from fakelowp.emulator import EmulatorEngine

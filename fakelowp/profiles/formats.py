@@ -100,6 +100,7 @@ MX_FORMATS = {
     "mxfp6_e3m2": FORMATS["e3m2"],
     "mxfp6_e2m3": FORMATS["e2m3"],
     "mxfp4_e2m1": FORMATS["e2m1"],
+    "mxint8": Format("int8", 1, 6, "finite"),  # one exponent bit makes it fixed point, ±127 steps
 }
 
 _DTYPES: dict[str, np.dtype] = {

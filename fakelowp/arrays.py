@@ -1,0 +1,121 @@
+"""fakelowp.round and fakelowp.matmul: a profile's arithmetic on plain arrays."""
+
+import sys
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from fakelowp.emulator.direct import multiply_matrices, round_array, round_blocks
+from fakelowp.errors import Error
+from fakelowp.profiles import KNOBS, Profile, Rounding, load_profile, parse_format
+from fakelowp.profiles.formats import FP64, MX_FORMATS, canonical_name, format_of
+from fakelowp.profiles.loading import split_options
+
+
+def round(
+    x: Any,
+    format: Any,
+    *,
+    rounding: str = "nearest_even",
+    subnormals: str = "keep",
+    overflow: str | None = None,
+    seed: int = 0,
+) -> np.ndarray:
+    """Rounds each value of `x` once to `format`, and returns float32.
+
+    `x` is a NumPy, ml_dtypes or torch tensor of any float type, or anything that NumPy makes one of.
+    NaN stays NaN. `overflow` defaults to "inf", but to "saturate" in an MX format, whose blocks run
+    along the last axis. Stochastic rounding depends on `seed` and each value's position alone.
+    """
+    array, name = _as_array(x, "x"), canonical_name(_format_name(format))
+    is_mx = name in MX_FORMATS
+    settings = {
+        "rounding": rounding,
+        "subnormals": subnormals,
+        "overflow": overflow or ("saturate" if is_mx else "inf"),
+    }
+    modes = [KNOBS[knob].parse(value) for knob, value in settings.items()]
+    seed = KNOBS["seed"].parse(seed)
+    if is_mx:
+        return round_blocks(np.atleast_1d(array), Rounding(MX_FORMATS[name], *modes), seed).reshape(
+            array.shape
+        )
+    if parse_format(name) == FP64:
+        raise Error("fakelowp.round returns float32, which cannot hold fp64")
+    return round_array(array, Rounding(parse_format(name), *modes), seed)
+
+
+def matmul(a: Any, b: Any, c: Any = None, profile: str | PathLike[str] | Profile = "nnpi") -> np.ndarray:
+    """MatMul's accumulator, starting from `c`, as float32. Shapes are those of numpy.matmul.
+
+    The result is not rounded to the profile's format. The emulator computes it, unless the profile
+    is written as a backend: "reference:h100".
+    """
+    left, right = _as_array(a, "a"), _as_array(b, "b")
+    shape = _product_shape(left.shape, right.shape)
+    start = None if c is None else _as_array(c, "c")
+    if start is not None:
+        try:
+            start = np.broadcast_to(start, shape)
+        except ValueError:
+            raise Error(
+                f"c of shape {list(start.shape)} does not fit a product of shape {list(shape)}"
+            ) from None
+    multiply = multiply_matrices
+    if isinstance(profile, str):
+        if profile.lower().partition(":")[0] == "reference":
+            from fakelowp.reference import matmul as multiply
+        if profile.lower().partition(":")[0] in ("reference", "emulator"):
+            profile = profile.partition(":")[2] or "nnpi"
+        left, right, profile = _apply_block_scaling(left, right, profile)
+    result = multiply(left, right, start, load_profile(profile).arithmetic("MatMul"))
+    return np.asarray(result, np.float32, order="C")
+
+
+def _apply_block_scaling(
+    a: np.ndarray, b: np.ndarray, profile: str
+) -> tuple[np.ndarray, np.ndarray, str | Profile]:
+    """With an MX format, both operands are rounded in blocks along k, and then multiplied as they are."""
+    name, knobs = split_options(profile)
+    format = canonical_name(knobs.get("format", ""))
+    if format not in MX_FORMATS:
+        return a, b, profile
+    base = load_profile(name)
+    if base.tensor_cores:
+        raise Error(f"{name} has no model of a tensor core for {format}; use fp16-acc32,format={format}")
+    own = {knob: knobs.pop(knob) for knob in ("rounding", "subnormals", "overflow", "seed") if knob in knobs}
+    k_last = np.swapaxes(b, -1, -min(b.ndim, 2))
+    a, k_last = (round(operand, format, **own) for operand in (a, k_last))  # type: ignore[arg-type]
+    knobs = {"accumulator": str(base.arithmetic("MatMul").for_sums.format), **knobs, "format": "fp32"}
+    return a, np.swapaxes(k_last, -1, -min(b.ndim, 2)), base.with_knobs(**knobs)
+
+
+def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        if a[-1] == b[-min(len(b), 2)]:
+            return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
+    except (IndexError, ValueError):
+        pass
+    raise Error(f"cannot multiply matrices of shapes {list(a)} and {list(b)}")
+
+
+def _format_name(format: Any) -> str:
+    """Takes a name, or a NumPy, ml_dtypes or torch type."""
+    return getattr(format, "__name__", str(format)).removeprefix("torch.")
+
+
+def _as_array(x: Any, name: str) -> np.ndarray:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(x, torch.Tensor):
+        x = x.detach().cpu()
+        x = (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
+    try:
+        array = np.asarray(x)
+    except (ValueError, TypeError) as error:
+        raise Error(f"{name} is not an array of numbers: {error}") from None
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind not in "biu" and not format_of(array.dtype):
+        raise Error(f"{name} must hold real numbers of at most 64 bits, not {array.dtype}")
+    return array

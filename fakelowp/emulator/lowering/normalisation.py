@@ -1,0 +1,201 @@
+"""Batch, layer, RMS, instance and group normalisation."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fakelowp.emulator.lowering.registry import lowers
+from fakelowp.emulator.steps import Steps
+from fakelowp.emulator.sums import average, chain, fold
+from fakelowp.emulator.tensors import ONE, ZERO, Tensor, apply
+from fakelowp.errors import Error
+from fakelowp.graph.layouts.axes import axis_of, channel_groups, per_channel, require_broadcast
+from fakelowp.kernels.schedules import Order
+
+Axes = Sequence[int]
+
+
+class Normalised(NamedTuple):
+    y: Tensor
+    mean: Tensor
+    deviation: Tensor
+    inverse_deviation: Tensor
+
+
+def _moments(s: Steps, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
+    mean = s.kept("mean", average(s, x, axes))
+    centred = s.named("centred", s.sub(x, mean))
+    return mean, centred, s.named("variance", _mean_square(s, centred, axes))
+
+
+def _mean_square(s: Steps, x: Tensor, axes: Axes) -> Tensor:
+    return average(s, s.named("square", s.mul(x, x)), axes, "sum_of_squares")
+
+
+def _deviation(s: Steps, variance: Tensor, epsilon: float) -> Tensor:
+    padded = s.named("variance_plus_epsilon", s.add(variance, s.named("epsilon", s.number(epsilon))))
+    return s.kept("deviation", s.sqrt(padded))
+
+
+def _affine(s: Steps, y: Tensor, gamma: Tensor | None, beta: Tensor | None) -> Tensor:
+    y = s.named("scaled", s.mul(y, gamma)) if gamma else y
+    return s.result(s.add(y, beta) if beta else y)
+
+
+@lowers("BatchNormalization", unrounded=(4,))
+def batch_normalization(
+    s: Steps,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    shape = per_channel(x.shape, scale=scale.shape, bias=bias.shape, mean=mean.shape, variance=var.shape)
+    recipe, running = s.arithmetic.batch_norm, []
+    var = s.wide.step(var) if recipe == "wide_variance" else s.input(var)
+    if training_mode:
+        batch_mean, _, batch_var = _moments(s, x, [0, *range(2, x.ndim)])
+        for old, new in ((mean, batch_mean), (var, batch_var)):
+            fresh = s.mul(new.reshape(old.shape), s.sub(1, momentum))
+            running.append(s.result(s.add(s.mul(old, momentum), fresh)))
+        mean, var = batch_mean, batch_var
+    scale, bias, mean, var = (each.reshape(shape) for each in (scale, bias, mean, var))
+    if recipe == "fused":
+        alpha = s.kept("alpha", s.wide.div(scale, _deviation(s.wide, var, epsilon)))
+        beta = s.kept("beta", s.result(s.wide.sub(bias, s.wide.mul(alpha, mean))))
+        return s.nnpi_fma(x, s.result(alpha).computed(), beta, then_result=True), *running
+    s = s if recipe == "stepwise" else s.narrowed
+    deviation = s.step(_deviation(s.wide if recipe == "wide_variance" else s, var, epsilon))
+    alpha = s.kept("alpha", s.div(scale, deviation))
+    return _affine(s, s.named("centred", s.sub(x, mean.computed())), alpha, bias.computed()), *running
+
+
+def _stepwise(
+    s: Steps, x: Tensor, axes: Axes, gamma: Tensor | None, beta: Tensor | None, epsilon: float
+) -> Normalised:
+    mean, centred, variance = _moments(s, x, axes)
+    deviation = _deviation(s, variance, epsilon)
+    y = _affine(s, s.named("normalised", s.div(centred, deviation)), gamma, beta)
+    return Normalised(y, *map(s.result, (mean, deviation, s.div(1, deviation))))
+
+
+def _nnpi(
+    s: Steps, x: Tensor, axes: Axes, gamma: Tensor | None, beta: Tensor | None, epsilon: float
+) -> Normalised:
+    r, kept_shape = s.narrowed, x.shape[: axes[0]] + (1,) * len(axes)
+    share = s.kept("share", r.div(ONE, s.wide.number(math.prod(x.shape[axes[0] :]))))
+
+    def weighted_sum(weights: Tensor) -> Tensor:
+        operands = [x, weights.computed().moved(np.broadcast_to, x.shape)]
+        # The block's total is added to +0, which must not change the sign of a zero.
+        joins = (r.add, lambda _, block: block)
+        sums = fold(
+            s, operands, axes, lambda c, a, b: s.nnpi_fma(a, b, c), joins=joins, order=Order(lanes=32)
+        )
+        return sums.reshape(kept_shape)
+
+    mean = s.named("mean", weighted_sum(share))
+    mean_square = s.named("mean_square", weighted_sum(r.mul(x, share)))
+    variance = s.named("variance", s.relu(s.nnpi_fma(mean, apply("negate", mean), mean_square)))
+    deviation = _deviation(r, variance, epsilon)
+    inverse = s.kept("inverse_deviation", r.div(ONE, deviation))
+    y = s.named("normalised", r.mul(s.named("centred", r.sub(x, mean)), inverse))
+    return Normalised(
+        s.nnpi_fma(y, gamma or ONE, beta or ZERO) if gamma or beta else y, mean, deviation, inverse
+    )
+
+
+def _glow(
+    s: Steps, x: Tensor, axes: Axes, gamma: Tensor | None, beta: Tensor | None, epsilon: float
+) -> Normalised:
+    r, count = s.narrowed, math.prod(x.shape[axes[0] :])
+
+    def mean_of(values: Tensor, name: str) -> Tensor:
+        return r.div(s.named(name, s.result(chain(s, values, axes, s.unclipped.add, 0))), count)
+
+    mean = s.kept("mean", mean_of(x, "sum"))
+    mean_square = mean_of(s.named("square", r.mul(x, x)), "sum_of_squares")
+    deviation = _deviation(r, s.named("variance", s.relu(r.sub(mean_square, r.mul(mean, mean)))), epsilon)
+    inverse = s.kept("inverse_deviation", r.div(ONE, deviation))
+    shift = s.kept("shift", r.mul(apply("negate", inverse), mean))
+    y = s.named("normalised", r.add(r.mul(x, inverse), shift))
+    return Normalised(_affine(r, y, gamma or ONE, beta or ZERO), mean, deviation, inverse)
+
+
+_LAYER_RECIPES = {"stepwise": _stepwise, "nnpi": _nnpi, "glow": _glow}
+
+
+def _trailing_axes(x: Tensor, axis: int, **parameters: Tensor | None) -> Axes:
+    for name, parameter in parameters.items():
+        if parameter:
+            require_broadcast(f"the {name}", parameter.shape, x.shape)
+    return range(axis_of(axis, x.ndim), x.ndim)
+
+
+@lowers("LayerNormalization")
+def layer_normalization(
+    s: Steps,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,  # the profile's `steps` decides, here and below
+) -> tuple[Tensor, ...]:
+    axes = _trailing_axes(x, axis, scale=scale, bias=bias)
+    y, mean, _, inverse = _LAYER_RECIPES[s.arithmetic.layer_norm](s, x, axes, scale, bias, epsilon)
+    return y, mean, inverse
+
+
+@lowers("LayerNorm")
+def layer_norm(
+    s: Steps,
+    x: Tensor,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+) -> tuple[Tensor, ...]:
+    axes = _trailing_axes(x, axis)
+    row = x.shape[axes[0] :]
+    for name, parameter in (("gamma", gamma), ("beta", beta)):
+        if parameter and parameter.size != math.prod(row):
+            raise Error(f"{name} has {parameter.size} values, but a row has {math.prod(row)}")
+    gamma, beta = gamma and gamma.reshape(row), beta and beta.reshape(row)
+    y, mean, deviation, _ = _LAYER_RECIPES[s.arithmetic.layer_norm](s, x, axes, gamma, beta, epsilon)
+    shape = (*x.shape[: axes[0]], 1)
+    return y, mean.reshape(shape), deviation.reshape(shape)
+
+
+@lowers("RMSNormalization")
+def rms_normalization(
+    s: Steps, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    variance = s.named("variance", _mean_square(s, x, _trailing_axes(x, axis, scale=scale)))
+    return _affine(s, s.named("normalised", s.div(x, _deviation(s, variance, epsilon))), scale, None)
+
+
+@lowers("InstanceNormalization", "GroupNormalization")
+def group_normalization(
+    s: Steps,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int | None = None,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    shape = per_channel(x.shape, scale=scale.shape, bias=bias.shape)
+    _, centred, variance = _moments(s, x.reshape(channel_groups(x.shape, num_groups)), [2])
+    y = s.kept("normalised", s.div(centred, _deviation(s, variance, epsilon))).reshape(x.shape)
+    return _affine(s, y, scale.reshape(shape), bias.reshape(shape))

@@ -1,0 +1,209 @@
+"""Lazy tensors. Elementwise primitives pile up, and run as one fused kernel when values are needed."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fakelowp.kernels.elementwise import TABLE, run_elementwise
+from fakelowp.kernels.programs import ELEMENTS, Instruction, Program
+from fakelowp.profiles import Rounding, Table
+from fakelowp.profiles.formats import FP64, Format, format_of
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_MAX_FUSED = 48  # primitives in one kernel
+_identities = itertools.count()
+
+Result = TypeVar("Result")
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    """An array, or a primitive waiting to be applied to other tensors."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    rounding: Rounding | None = None  # a rounding that would leave every value as it is
+    data: np.ndarray | None = None
+    primitive: str = ""
+    operands: tuple["Tensor", ...] = ()
+    setting: Any = None
+    pending: int = 0  # primitives that have yet to run; -1 within a fold's program, where none can
+    # A constant has a key that says how it was derived. What is computed from it is remembered in
+    # the memo of the graph constant that it came from, and so lasts as long as the compiled graph.
+    key: Hashable = None
+    memo: dict[Hashable, Any] | None = None
+
+    @classmethod
+    def of(cls, array: np.ndarray, rounding: Rounding | None = None, constant: bool = False) -> "Tensor":
+        format = format_of(array.dtype)
+        if rounding is None and format and format.is_narrow:
+            rounding = Rounding(format)
+        tensor = cls(array.shape, array.dtype, rounding, array)
+        if constant:
+            tensor.key, tensor.memo = next(_identities), {}
+        return tensor
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def format(self) -> Format | None:
+        return self.rounding.format if self.rounding and self.rounding.overflow != "unbounded" else None
+
+    def remembered(self, what: Hashable, make: Callable[[], Result]) -> Result:
+        if self.memo is None:
+            return make()
+        if (what, self.key) not in self.memo:
+            self.memo[what, self.key] = make()
+        return self.memo[what, self.key]
+
+    def array(self, seed: int | None = None) -> np.ndarray:
+        if self.data is None:
+            self.key = self.key if seed is None or self.key is None else (self.key, seed)
+            self.data = self.remembered("values", lambda: self._run(seed))
+            self.primitive, self.operands, self.pending = "", (), 0
+        return self.data
+
+    def computed(self) -> "Tensor":
+        """Runs what is pending now, so that it is not repeated for each element it is broadcast to."""
+        self.array()
+        return self
+
+    def _run(self, seed: int | None) -> np.ndarray:
+        program, leaves = trace(self)
+        arrays = [readable(leaf.array()) for leaf in leaves]
+        dtypes = tuple(
+            TABLE if isinstance(leaf.setting, Table) else array.dtype.name
+            for leaf, array in zip(leaves, arrays, strict=True)
+        )
+        return run_elementwise(program, arrays, dtypes, self.shape, self.dtype.name, seed)
+
+    def moved(self, move: Callable[..., np.ndarray], *arguments: Hashable) -> "Tensor":
+        """Rearranges the values. A pending rounding stays pending, so it can fuse with what follows."""
+        if self.primitive == "round":
+            return apply("round", self.operands[0].moved(move, *arguments), setting=self.setting)
+        result = Tensor.of(move(self.array(), *arguments), self.rounding)
+        if self.key is not None:
+            result.key, result.memo = (move, arguments, self.key), self.memo
+        return result
+
+    def reshape(self, shape: Sequence[int]) -> "Tensor":
+        return self if tuple(shape) == self.shape else self.moved(np.reshape, tuple(shape))
+
+    def transpose(self, axes: Sequence[int]) -> "Tensor":
+        return self.moved(np.transpose, tuple(axes))
+
+    def diagonal(self, offset: int, first: int, second: int) -> "Tensor":
+        return self.moved(np.diagonal, offset, first, second)
+
+
+def apply(primitive: str, *operands: Tensor, setting: Any = None) -> Tensor:
+    """A primitive of kernels/programs.py, not yet run."""
+    shapes = {operand.shape for operand in operands} - {()}
+    shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
+    dtype, rounding = _result_type(primitive, operands, setting)
+    result = Tensor(shape, dtype, rounding, None, primitive, operands, setting)
+    if any(operand.pending < 0 for operand in operands):
+        result.pending = -1
+        return result
+    if all(operand.key is not None for operand in operands):
+        result.key = (primitive, setting, *(operand.key for operand in operands))
+        result.memo = next((operand.memo for operand in operands if operand.memo is not None), None)
+    too_long = sum(operand.pending for operand in operands) >= _MAX_FUSED
+    for operand in operands:
+        hoistable = operand.memo is not None and result.key is None
+        if operand.pending and operand.dtype != bool and (hoistable or too_long):
+            operand.array()
+    result.pending = 1 + sum(operand.pending for operand in operands)
+    return result
+
+
+def _result_type(
+    primitive: str, operands: Sequence[Tensor], setting: Any
+) -> tuple[np.dtype, Rounding | None]:
+    if isinstance(setting, Rounding):
+        return FLOAT64 if setting.format == FP64 else FLOAT32, setting
+    if primitive in ("less", "less_or_equal", "equal", "sign_bit", "either"):
+        return np.dtype(bool), None
+    if primitive == "to_byte":
+        return np.dtype(np.uint8), None
+    if primitive == "look_up":
+        return FLOAT32, Rounding(setting)
+    values = [operand for operand in operands if operand.dtype != bool]
+    wide = primitive == "libm" or any(_read_as_float64(each.dtype) for each in values)
+    roundings = {each.rounding for each in values if each is not ZERO}
+    keeps_values = primitive in ("select", "maximum", "minimum", "absolute", "unsigned_zero")
+    return FLOAT64 if wide else FLOAT32, roundings.pop() if keeps_values and len(roundings) == 1 else None
+
+
+def _read_as_float64(dtype: np.dtype) -> bool:
+    return dtype == FLOAT64 or not (dtype == np.uint8 or format_of(dtype))
+
+
+def rounded(x: Tensor, rounding: Rounding) -> Tensor:
+    """`x` itself where the rounding is known to change nothing."""
+    known = x.rounding
+    if known and known.overflow != "unbounded" and known.format == rounding.format:
+        subnormals_fit = rounding.subnormals in ("keep", known.subnormals)
+        if subnormals_fit and rounding.overflow in ("inf", known.overflow):
+            return x
+    if x.dtype == rounding.format.dtype and (rounding.subnormals, rounding.overflow) == ("keep", "inf"):
+        return x
+    return apply("round", x, setting=rounding)
+
+
+def literal(value: float) -> Tensor:
+    """A float32 number that is compiled into the kernel; never one that varies with the graph."""
+    text = float(value).hex()
+    return Tensor((), FLOAT32, primitive="constant", setting=text, key=text)
+
+
+ZERO, ONE = literal(0), literal(1)
+
+
+def table_of(table: Table) -> Tensor:
+    return Tensor((), FLOAT32, data=table.values, setting=table, key=id(table))
+
+
+def readable(array: np.ndarray) -> np.ndarray:
+    """The same values in a type that kernels read."""
+    if array.dtype.name in ELEMENTS and array.dtype.isnative:
+        return array
+    return array.astype(FLOAT64 if _read_as_float64(array.dtype.newbyteorder("=")) else FLOAT32)
+
+
+def trace(result: Tensor, inputs: Sequence[Tensor] = ()) -> tuple[Program, list[Tensor]]:
+    """The program that computes `result`, and the tensors that it reads, starting with `inputs`."""
+    leaves, program = list(inputs), list[Instruction]()
+    places: dict[Tensor, int] = {}
+
+    def visit(tensor: Tensor) -> int:
+        if tensor not in places:
+            if tensor.primitive:
+                instruction = Instruction(
+                    tensor.primitive, tuple(map(visit, tensor.operands)), tensor.setting
+                )
+            else:
+                if tensor not in leaves:
+                    leaves.append(tensor)
+                instruction = Instruction("input", (), (leaves.index(tensor), tensor.format))
+            places[tensor] = len(program)
+            program.append(instruction)
+        return places[tensor]
+
+    visit(result)
+    return tuple(program), leaves
+
+
+def placeholder(dtype: np.dtype = FLOAT32, rounding: Rounding | None = None) -> Tensor:
+    """Stands for a value inside a fold's program."""
+    return Tensor((), dtype, rounding, pending=-1)

@@ -1,0 +1,136 @@
+"""Emits +, ×, ÷, √ and multiply-add, each rounded once from the exact result.
+
+Each takes a float32 shortcut only where that provably gives the same bits, and otherwise works in
+float64.
+"""
+
+from collections.abc import Callable
+
+from fakelowp.kernels.emitter import F32, Value
+from fakelowp.kernels.rounding import round_to
+from fakelowp.profiles import Rounding
+from fakelowp.profiles.formats import BF16, FP32, FP64, Format
+
+
+def _is_small(format: Format | None) -> bool:
+    """The product of two such numbers is exact in float32, and far from its limits."""
+    return format is not None and format.mantissa_bits <= 10 and format.exponent_bits <= 6
+
+
+def product_is_exact(a: Value, b: Value) -> bool:
+    return a.element == b.element == F32 and _is_small(a.format) and _is_small(b.format)
+
+
+def _float32_suffices(rounding: Rounding, *operands: Value) -> bool:
+    """Rounding twice to nearest is harmless when the first has 2p + 2 bits (Figueroa, 1995)."""
+    format = rounding.format
+    if rounding.mode != "nearest_even" or any(operand.element != F32 for operand in operands):
+        return False
+    in_format = all(operand.format and format.holds(operand.format) for operand in operands)
+    return format == FP32 or (in_format and (_is_small(format) or format == BF16))
+
+
+def _simple(operation: Callable[..., Value]) -> Callable[..., Value]:
+    """For ×, ÷ and √, where float64 is either exact or never lands on a float32 boundary."""
+
+    def rounded(*operands: Value, rounding: Rounding) -> Value:
+        if not _float32_suffices(rounding, *operands):
+            operands = tuple(operand.widened() for operand in operands)
+        return round_to(operation(*operands), rounding)
+
+    return rounded
+
+
+divide = _simple(lambda a, b: a / b)
+square_root = _simple(lambda a: a.intrinsic("sqrt"))
+_multiply = _simple(lambda a, b: a * b)
+
+
+def multiply(a: Value, b: Value, *, rounding: Rounding) -> Value:
+    return round_to(a * b, rounding) if product_is_exact(a, b) else _multiply(a, b, rounding=rounding)
+
+
+def add(a: Value, b: Value, *, rounding: Rounding) -> Value:
+    if _float32_suffices(rounding, a, b):
+        return round_to(a + b, rounding)
+    if rounding.format == FP64:
+        return a.widened() + b.widened()
+
+    def exactly(a: Value, b: Value) -> Value:
+        return _round_sum(a.widened(), b.widened(), rounding)
+
+    return _guarded(lambda: a + b, exactly, (a, b), rounding, "add")
+
+
+def multiply_add(a: Value, b: Value, c: Value, *, rounding: Rounding) -> Value:
+    if rounding.format == FP64:
+        return a.widened() * b.widened() + c.widened()
+
+    def exactly(a: Value, b: Value, c: Value) -> Value:
+        return _round_sum(a.widened() * b.widened(), c.widened(), rounding)
+
+    return _multiply_add(exactly, (a, b, c), rounding, "multiply_add")
+
+
+def float64_multiply_add(a: Value, b: Value, c: Value, *, rounding: Rounding) -> Value:
+    """NNPI's F, but for the sign of zero: the sum is rounded to float64 first."""
+
+    def exactly(a: Value, b: Value, c: Value) -> Value:
+        return round_to(a.widened() * b.widened() + c.widened(), rounding)
+
+    if not rounding.format.is_narrow:
+        return exactly(a, b, c)
+    return _multiply_add(exactly, (a, b, c), rounding, "float64_multiply_add")
+
+
+def _multiply_add(
+    exactly: Callable[..., Value], operands: tuple[Value, ...], rounding: Rounding, name: str
+) -> Value:
+    a, b, c = operands
+    has_fma = a.emitter.target.has_fma
+    if not (has_fma or product_is_exact(a, b)):
+        return exactly(a, b, c)
+
+    def in_float32() -> Value:
+        return a.intrinsic("fma", b, c) if has_fma else a * b + c
+
+    if rounding.format == FP32 and _float32_suffices(rounding, *operands):
+        return round_to(in_float32(), rounding)
+    return _guarded(in_float32, exactly, operands, rounding, name)
+
+
+def _guarded(
+    in_float32: Callable[[], Value],
+    exactly: Callable[..., Value],
+    operands: tuple[Value, ...],
+    rounding: Rounding,
+    name: str,
+) -> Value:
+    """Rounds the float32 result, unless that lies on a boundary where its own rounding could matter."""
+    spare_bits = 22 - rounding.format.mantissa_bits
+    if spare_bits < 8 or rounding.mode == "stochastic" or any(each.element != F32 for each in operands):
+        return exactly(*operands)
+    emitter, nearly = operands[0].emitter, in_float32()
+    rounded = round_to(nearly, rounding)
+    doubtful = (nearly.bits << (32 - spare_bits)).equals(0)
+    if rounding.mode.startswith("nearest"):  # then only ties are boundaries
+        doubtful &= ~rounded.equals(nearly)
+    (result,) = emitter.branch(
+        doubtful.any(),
+        lambda: [emitter.outlined((name, rounding), exactly, operands)],
+        lambda: [rounded],
+        rare=True,
+    )
+    return result.known(rounded.format)
+
+
+def _round_sum(a: Value, b: Value, rounding: Rounding) -> Value:
+    """Adds in float64, rounding to odd, which leaves the second rounding all that it needs."""
+    total = a + b
+    b_part = total - a
+    error = (a - (total - b_part)) + (b - b_part)
+    overshot = (error.bits ^ total.bits) >> 63
+    odd = error.differs(0).select(((total.bits - overshot) | 1).as_float(), total)
+    if rounding.mode == "down":  # x - x is -0 in this mode alone
+        odd = total.equals(0).select(((a.bits | b.bits) & -(2**63)).as_float(), odd)
+    return round_to(odd, rounding)

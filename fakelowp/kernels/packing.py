@@ -1,0 +1,70 @@
+"""Rounds the right operand of a matrix product, and lays it out in the order that tiles read it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fakelowp.kernels.addressing import aligned_empty, offsets
+from fakelowp.kernels.emitter import Emitter, Value
+from fakelowp.kernels.jit import launch
+from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size
+from fakelowp.kernels.target import current_target
+
+PANEL_VECTORS = 2
+_TERMS_AT_ONCE = 16  # so that a row-major and a column-major source are both read a cache line at a time
+
+
+class Packed(NamedTuple):
+    panels: np.ndarray  # batch axes, panel, term, column within the panel
+    columns: int
+
+
+def pack(program: Program, array: np.ndarray, batch_rank: int, result_dtype: str) -> Packed:
+    """`array` has batch axes, then any number of axes of terms, then one of columns."""
+    width = PANEL_VECTORS * current_target().width
+    batch, terms, columns = array.shape[:batch_rank], math.prod(array.shape[batch_rank:-1]), array.shape[-1]
+    panel_count, groups = -(-columns // width), -(-terms // _TERMS_AT_ONCE)
+    panels = aligned_empty((*batch, panel_count, terms, width), result_dtype)
+    arguments = [
+        *(array, offsets(array, range(batch_rank)), offsets(array, range(batch_rank, array.ndim - 1))),
+        *(array.strides[-1], panels, terms, columns, panel_count, groups),
+    ]
+    count = math.prod(batch) * groups if columns else 0
+    launch(
+        _generate, (program, array.dtype.name, result_dtype), arguments, count, 16 * _TERMS_AT_ONCE * columns
+    )
+    return Packed(panels, columns)
+
+
+def _generate(e: Emitter, program: Program, dtype: str, result_dtype: str) -> None:
+    source, batch_offsets, term_offsets, stride, panels, terms, columns, panel_count, groups = e.arguments(9)
+    element, vector_bytes = ELEMENTS[dtype], e.width * item_size(result_dtype)
+
+    def group(item: Value) -> None:
+        batch, first = item // groups, item % groups * _TERMS_AT_ONCE
+        matrix = source + e.word(batch_offsets, batch)
+
+        def vector(index: Value) -> None:
+            column = index * e.width
+            panel = batch * panel_count + index // PANEL_VECTORS
+            destination = panels + (panel * terms * PANEL_VECTORS + index % PANEL_VECTORS) * vector_bytes
+            contiguous = stride.equals(item_size(dtype)) & (column + e.width <= columns)
+            # Columns past the last repeat it; their results are thrown away.
+            lanes = [(column + lane).at_most(columns - 1) * stride for lane in range(e.width)]
+
+            def term(k: Value) -> None:
+                row = matrix + e.word(term_offsets, k)
+                (stored,) = e.branch(
+                    contiguous,
+                    lambda: [e.load(row + lanes[0], element, e.width)],
+                    lambda: [e.vector([e.load(row + lane, element) for lane in lanes])],
+                )
+                rounded = evaluate(e, program, [as_float(stored, dtype)])
+                e.store(destination + k * (PANEL_VECTORS * vector_bytes), rounded)
+
+            e.loop(first, (first + _TERMS_AT_ONCE).at_most(terms), term)
+
+        e.loop(0, panel_count * PANEL_VECTORS, vector)
+
+    e.loop(e.start, e.stop, group)

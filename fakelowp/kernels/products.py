@@ -1,0 +1,124 @@
+"""The matrix product whose every product and partial sum is rounded as a profile says."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from fakelowp.kernels import operations
+from fakelowp.kernels.emitter import Emitter, Value
+from fakelowp.kernels.packing import PANEL_VECTORS, Packed
+from fakelowp.kernels.programs import ELEMENTS
+from fakelowp.kernels.rounding import flushed
+from fakelowp.kernels.schedules import Order, ScheduleRunner, schedule
+from fakelowp.kernels.tiles import Tiles, run_tiles
+from fakelowp.profiles import Rounding
+from fakelowp.profiles.formats import FP16, FP32, FP64, Format
+
+# A NaN that no arithmetic makes. In a left operand it marks padding whose product is +0.
+HOLE_BITS = 0x7FC0_0A5E
+_SCALE = 2.0**100
+
+
+class Summation(NamedTuple):
+    operands: Format
+    products: Rounding | None
+    sums: Rounding
+    totals: Rounding
+    has_holes: bool = False
+
+    @property
+    def tile_rows(self) -> int:
+        """As many as fit in 16 vector registers, beside what rounding needs."""
+        return 6 if self.products is None and self.sums == Rounding(FP32) else 4
+
+    @property
+    def adds_halves(self) -> bool:
+        """Whether fp16 products are added to fp16 sums, all to nearest even."""
+        roundings = (self.products, self.sums)
+        return all(each and (each.format, each.mode) == (FP16, "nearest_even") for each in roundings)
+
+
+def dtype_for(format: Format) -> str:
+    return "float64" if format == FP64 else "float32"
+
+
+def run_product(
+    summation: Summation,
+    order: Order,
+    left: np.ndarray,
+    term_rank: int,
+    right: Packed,
+    start: np.ndarray | None,
+    seed: int,
+) -> np.ndarray:
+    rows, dtype = schedule(order, right.panels.shape[-2]), dtype_for(summation.sums.format)
+
+    def run(optimistic: bool) -> np.ndarray:
+        tiling = (summation.tile_rows, left, term_rank, right, start, dtype, seed)
+        return run_tiles(_generate, (summation, optimistic), (rows, len(rows)), *tiling)
+
+    if summation.adds_halves:
+        result = run(optimistic=True)
+        if np.isfinite(result).all():
+            return result
+    return run(optimistic=False)
+
+
+def _add_scaled_halves(total: Value, term: Value, scale: float, rounding: Rounding) -> Value:
+    """total + term × scale, rounded to 11 bits by Veltkamp's splitting, which beats converting.
+
+    A sum of halves is exact when subnormal. Totals are kept so large that, well before fp16 would
+    overflow, the splitting overflows float32 and leaves a NaN, and the caller starts again with care.
+    """
+    exact = term.intrinsic("fma", scale, total) if term.emitter.target.has_fma else term * scale + total
+    split = exact * (2**13 + 1)
+    return flushed(split - (split - exact), _keeping_nan(rounding), _SCALE)
+
+
+def _keeping_nan(rounding: Rounding) -> Rounding:
+    return replace(rounding, subnormals=rounding.subnormals.removesuffix("_and_nan"), overflow="inf")
+
+
+def _generate(e: Emitter, summation: Summation, optimistic: bool) -> None:
+    operands, products, sums, totals, has_holes = summation
+    dtype = dtype_for(sums.format)
+    tiles = Tiles(e, summation.tile_rows, dtype_for(operands), operands, dtype)
+    runner = ScheduleRunner(e, ELEMENTS[dtype], summation.tile_rows * PANEL_VECTORS)
+
+    def accumulate(total: Value, a: Value, b: Value) -> Value:
+        if has_holes:
+            hole = a.bits.equals(HOLE_BITS)
+            a, b = (hole.select(0, factor).known(operands) for factor in (a, b))
+        if products is None:
+            return operations.multiply_add(a, b, total, rounding=sums)
+        if optimistic:
+            return _add_scaled_halves(
+                total, operations.multiply(a, b, rounding=_keeping_nan(products)), _SCALE, sums
+            )
+        return operations.add(total, operations.multiply(a, b, rounding=products), rounding=sums)
+
+    def term(k: Value, *partial_sums: Value) -> list[Value]:
+        updated = []
+        for place, (a, b) in enumerate(product(*tiles.factors(k))):
+            tiles.seed_randomness(k, place)
+            updated.append(accumulate(partial_sums[place].known(sums.format), a, b))
+        return updated
+
+    def join(rounding: Rounding, a: Value, b: Value, number: Value, place: Value) -> Value:
+        if optimistic:
+            return _add_scaled_halves(a, b, 1, rounding)
+        tiles.seed_randomness(number, place)
+        return operations.add(a.known(sums.format), b.known(sums.format), rounding=rounding)
+
+    def tile(start: list[Value]) -> list[Value]:
+        joins = (partial(join, sums), partial(join, totals))
+        if optimistic:
+            return [
+                total * (1 / _SCALE) for total in runner.run([each * _SCALE for each in start], term, joins)
+            ]
+        return runner.run(start, term, joins)
+
+    tiles.for_each(tile)

@@ -1,0 +1,124 @@
+"""Straight-line programs of elementwise primitives, the bodies of most kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from fakelowp.kernels import operations
+from fakelowp.kernels.emitter import F32, F64, I8, I16, I32, I64, Emitter, Value, bit_size
+from fakelowp.kernels.rounding import binade, decode_half, encode_16_bits, round_to
+from fakelowp.profiles.formats import Format
+
+# The types that kernels read. Integers become floats that hold them.
+ELEMENTS = {"float32": F32, "float64": F64, "float16": I16, "uint8": I8, "int32": I32}
+
+
+class Instruction(NamedTuple):
+    """`operands` are the positions of earlier instructions. The last one is the program's result."""
+
+    primitive: str
+    operands: tuple[int, ...] = ()
+    setting: Any = None  # a Rounding, a constant's text, an input's position and format, ...
+
+
+Program = tuple[Instruction, ...]
+
+
+def item_size(dtype: str) -> int:
+    return bit_size(ELEMENTS[dtype]) // 8
+
+
+def as_float(stored: Value, dtype: str) -> Value:
+    if dtype == "float16":
+        return decode_half(stored)
+    if dtype == "uint8":
+        return stored.cast("uitofp", F32)
+    return stored.cast("sitofp", F64) if dtype == "int32" else stored
+
+
+def evaluate(emitter: Emitter, program: Program, inputs: Sequence[Value]) -> Value:
+    values: list[Value] = []
+    for primitive, positions, setting in program:
+        operands = [values[position] for position in positions]
+        if primitive == "input":
+            position, format = setting
+            value = inputs[position].known(format or inputs[position].format)
+        elif primitive == "constant":
+            value = emitter.constant(F32, float.fromhex(setting), emitter.width)
+        elif primitive in _ROUNDED:
+            value = _ROUNDED[primitive](*operands, rounding=setting)
+        elif primitive == "libm":
+            value = _libm(setting, operands)
+        elif primitive == "look_up":
+            value = _look_up(operands[0], operands[1], setting)
+        else:
+            value = _EXACT[primitive](*_same_width(operands))
+        values.append(value)
+    return values[-1]
+
+
+def _same_width(operands: list[Value]) -> list[Value]:
+    if all(operand.element != F64 for operand in operands):
+        return operands
+    return [operand.widened() if operand.is_float else operand for operand in operands]
+
+
+def _libm(name: str, operands: list[Value]) -> Value:
+    """float32 libm differs between platforms, so these work in float64."""
+    wide = [operand.widened() for operand in operands]
+    emitter = wide[0].emitter
+    lanes = range(wide[0].lanes)
+    return emitter.vector([emitter.call(name, F64, [each.lane(lane).ir for each in wide]) for lane in lanes])
+
+
+def _look_up(x: Value, table: Value, format: Format) -> Value:
+    offsets = encode_16_bits(x, format).cast("zext", I64) * 4
+    emitter = x.emitter
+    return emitter.vector([emitter.load(table + offsets.lane(lane), F32) for lane in range(x.lanes)]).known(
+        format
+    )
+
+
+def _maximum(a: Value, b: Value) -> Value:
+    """NaN wins, and +0 is above -0."""
+    either = a.equals(b).select((a.bits & b.bits).as_float(), a.at_least(b))
+    return b.is_nan().select(b, either)
+
+
+def _round_half_away(x: Value) -> Value:
+    whole = x.intrinsic("trunc")
+    return (abs(x - whole) >= 0.5).select(whole + x.like(1).intrinsic("copysign", x), whole)
+
+
+def _to_byte(x: Value) -> Value:
+    return (x > 0).select(x, 0).at_most(255).cast("fptosi", I32).cast("trunc", I8)
+
+
+_ROUNDED: dict[str, Callable[..., Value]] = {
+    "round": round_to,
+    "add": operations.add,
+    "multiply": operations.multiply,
+    "divide": operations.divide,
+    "square_root": operations.square_root,
+    "multiply_add": operations.multiply_add,
+    "float64_multiply_add": operations.float64_multiply_add,
+}
+
+_EXACT: dict[str, Callable[..., Value]] = {
+    "negate": lambda x: -x,
+    "absolute": abs,
+    "floor": lambda x: x.intrinsic("floor"),
+    "ceiling": lambda x: x.intrinsic("ceil"),
+    "half_even": lambda x: x.intrinsic("rint"),
+    "half_away": _round_half_away,
+    "binade": binade,
+    "unsigned_zero": lambda x: (x + 0.0).known(x.format),
+    "maximum": _maximum,
+    "minimum": lambda a, b: -_maximum(-a, -b),
+    "less": lambda a, b: a < b,
+    "less_or_equal": lambda a, b: a <= b,
+    "equal": lambda a, b: a.equals(b),
+    "sign_bit": lambda x: x.bits < 0,
+    "either": lambda a, b: a | b,
+    "select": lambda mask, a, b: mask.select(a, b).known(a.format if a.format == b.format else None),
+    "to_byte": _to_byte,  # saturates; NaN gives 0
+}

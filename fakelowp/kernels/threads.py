@@ -1,0 +1,49 @@
+"""Spreads a kernel's independent items over threads. No result depends on the split."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+from fakelowp.errors import Error
+
+_WORTH_A_THREAD = 2**21  # operations
+_PIECES_PER_THREAD = 8
+_MAX_THREADS = 1024
+
+
+def thread_count() -> int:
+    text = os.environ.get("FAKELOWP_THREADS", "").strip()
+    if not text:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not (text.isdecimal() and 1 <= int(text) <= _MAX_THREADS):
+        raise Error(f"FAKELOWP_THREADS must be a whole number from 1 to {_MAX_THREADS}, not {text!r}")
+    return int(text)
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Keyed by process, because a forked child inherits the pool but not its threads."""
+    return ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="fakelowp")
+
+
+def in_parallel(work: Callable[[int, int], None], count: int, cost: int) -> None:
+    threads = min(thread_count(), count, count * cost // _WORTH_A_THREAD)
+    if threads <= 1:
+        if count:
+            work(0, count)
+        return
+    # Threads take small pieces as they come free, so a busy core does not hold up the rest.
+    size = -(-count // (threads * _PIECES_PER_THREAD))
+    starts = iter(range(0, count, size))
+
+    def drain() -> None:
+        for start in starts:
+            work(start, min(start + size, count))
+
+    helpers = [_pool(os.getpid()).submit(drain) for _ in range(threads - 1)]
+    try:
+        drain()
+    finally:  # the arrays must outlive every thread, even after Ctrl-C
+        for helper in helpers:
+            helper.result()

@@ -1,0 +1,117 @@
+"""What every matrix-product kernel shares: cutting the result into register tiles.
+
+The left operand is read in place through offset tables, so a convolution needs no im2col copy.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fakelowp.kernels.addressing import aligned_empty, offsets
+from fakelowp.kernels.emitter import Emitter, Value, Values
+from fakelowp.kernels.jit import Generator, launch
+from fakelowp.kernels.packing import PANEL_VECTORS, Packed
+from fakelowp.kernels.programs import ELEMENTS, item_size
+from fakelowp.profiles.formats import Format
+
+_CACHE_BYTES = 2**18  # of packed panels, kept in the second-level cache while every row passes
+
+
+def run_tiles(
+    generator: Generator,
+    options: tuple[Any, ...],
+    extra_arguments: Sequence[Any],
+    tile_rows: int,
+    left: np.ndarray,
+    term_rank: int,
+    right: Packed,
+    start: np.ndarray | None,
+    dtype: str,
+    seed: int,
+) -> np.ndarray:
+    """`left` has batch axes, row axes, then `term_rank` axes, which become the result's columns."""
+    *batch, panel_count, terms, width = right.panels.shape
+    batch_axes, row_axes = range(len(batch)), range(len(batch), left.ndim - term_rank)
+    shape = (*left.shape[: row_axes.stop], right.columns)
+    batches, rows = math.prod(shape[: len(batch)]), math.prod(shape[len(batch) : -1])
+    row_tiles = -(-rows // tile_rows)
+    padded = aligned_empty((batches, row_tiles * tile_rows, panel_count * width), dtype)
+    result = padded[:, :rows, : right.columns].reshape(shape)
+    if start is not None:
+        padded[:, rows:] = padded[:, :, right.columns :] = 0
+        result[...] = start
+    panels = np.broadcast_to(right.panels, (*shape[: len(batch)], panel_count, terms, width))
+    group = max(min(_CACHE_BYTES // max(terms * width * panels.itemsize, 1), panel_count), 1)
+    groups = -(-panel_count // group)
+    arguments = [
+        *(left, offsets(left, batch_axes), offsets(left, row_axes, tile_rows)),
+        *(offsets(left, range(row_axes.stop, left.ndim)), panels, offsets(panels, batch_axes), padded),
+        *(start is not None, terms, row_tiles, panel_count, group, groups, seed, *extra_arguments),
+    ]
+    launch(
+        generator, options, arguments, batches * groups * row_tiles, tile_rows * group * width * terms // 2
+    )
+    return result
+
+
+class Tiles:
+    """The kernel's side of `run_tiles`. A tile's sums are listed row by row."""
+
+    def __init__(self, e: Emitter, rows: int, operands: str, format: Format | None, dtype: str) -> None:
+        self._e, self._rows, self._operands, self._format, self._dtype = e, rows, operands, format, dtype
+        self._arguments = e.arguments(14)
+        self._term_offsets, self.terms, self._seed = (self._arguments[i] for i in (3, 8, 13))
+
+    def for_each(self, compute: Callable[[list[Value]], Values]) -> None:
+        """`compute` takes the start values and gives the sums."""
+        e, size = self._e, item_size(self._dtype)
+        left, left_batches, row_offsets, _, panels, panel_batches, result, has_start = self._arguments[:8]
+        row_tiles, panel_count, group, groups = self._arguments[9:13]
+        width = PANEL_VECTORS * e.width
+
+        def strip(item: Value) -> None:
+            row_tile, first_panel = item % row_tiles, item // row_tiles % groups * group
+            batch = item // row_tiles // groups
+            matrix = left + e.word(left_batches, batch)
+            self._row_addresses = [
+                matrix + e.word(row_offsets, row_tile * self._rows + i) for i in range(self._rows)
+            ]
+
+            def tile(panel: Value) -> None:
+                panel_bytes = self.terms * (width * item_size(self._operands))
+                self._panel = panels + e.word(panel_batches, batch) + panel * panel_bytes
+                self._corner = (batch << 32) + row_tile * self._rows, panel * width
+                corner = ((batch * row_tiles + row_tile) * self._rows * panel_count + panel) * width
+                addresses = [
+                    result + (corner + panel_count * (row * width) + vector * e.width) * size
+                    for row in range(self._rows)
+                    for vector in range(PANEL_VECTORS)
+                ]
+                start = e.branch(
+                    has_start > 0,
+                    lambda: [e.load(address, ELEMENTS[self._dtype], e.width) for address in addresses],
+                    lambda: [e.constant(ELEMENTS[self._dtype], 0, e.width)] * len(addresses),
+                )
+                for address, total in zip(addresses, compute(start), strict=True):
+                    e.store(address, total)
+
+            e.loop(first_panel, (first_panel + group).at_most(panel_count), tile)
+
+        e.loop(e.start, e.stop, strip)
+
+    def factors(self, k: Value) -> tuple[list[Value], list[Value]]:
+        """Term k's factor for each row, in every lane, and for each vector of columns."""
+        e, element = self._e, ELEMENTS[self._operands]
+        offset, vector_bytes = e.word(self._term_offsets, k), e.width * item_size(self._operands)
+        rows = [e.load(address + offset, element).splat(e.width) for address in self._row_addresses]
+        line = self._panel + k * (PANEL_VECTORS * vector_bytes)
+        columns = [e.load(line + i * vector_bytes, element, e.width) for i in range(PANEL_VECTORS)]
+        return [row.known(self._format) for row in rows], [column.known(self._format) for column in columns]
+
+    def seed_randomness(self, number: Value, place: Value | int) -> None:
+        """Ties stochastic rounding to the element and the addition, not to the tile."""
+        row, column = self._corner
+        self._e.random_key = self._seed + number + (row + place // PANEL_VECTORS) * 0x2545F4914F6CDD1D
+        self._e.random_position = self._e.iota() + (column + place % PANEL_VECTORS * self._e.width)
