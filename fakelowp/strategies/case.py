@@ -35,9 +35,13 @@ class Case:
     feeds: Tensors
     blueprint: Blueprint
 
+    @property
+    def tensors(self) -> Tensors:
+        """The feeds and the constants."""
+        return {**self.feeds, **self.graph.constants}
+
     def __repr__(self) -> str:
-        tensors = {**self.feeds, **self.graph.constants}
-        shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in tensors.items())
+        shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in self.tensors.items())
         nodes = " ".join(f"{node.op}{dict(node.attributes) or ''}" for node in self.graph.nodes)
         return f"<{self.operator} case, {self.regime} values: {nodes} of {shapes}>"
 

@@ -1,7 +1,7 @@
 """What can be swept, under which names, and how a name becomes a case."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,8 +42,8 @@ def operators() -> list[str]:
     return sorted(BUILDERS)
 
 
-def canonical(name: str, where: str = "") -> str:
-    by_lower_case = {known.lower(): known for known in operators()}
+def canonical(name: str, where: str = "", also: Iterable[str] = ()) -> str:
+    by_lower_case = {known.lower(): known for known in (*also, *operators())}
     if str(name).strip().lower() not in by_lower_case:
         raise unknown("operator", name, by_lower_case.values(), where)
     return by_lower_case[name.strip().lower()]

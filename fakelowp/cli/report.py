@@ -1,0 +1,36 @@
+"""`fakelowp report`."""
+
+from pathlib import Path
+
+import click
+
+from fakelowp.cli.common import PATH, json_option, print_json
+from fakelowp.errors import Error
+from fakelowp.files import write_file
+
+
+@click.command()
+@click.argument("folder", type=PATH, metavar="DIR")
+@click.option(
+    "--output", type=PATH, metavar="FILE", help="Where the page goes.", show_default="DIR/report.html"
+)
+@json_option
+def command(folder: Path, output: Path | None, as_json: bool) -> None:
+    """Writes the results that `fakelowp sweep --out DIR` has kept as one HTML page."""
+    from fakelowp.sweeps.reports.page import to_html
+    from fakelowp.sweeps.reports.wording import conclusion
+    from fakelowp.sweeps.store import open_store
+    from fakelowp.sweeps.summary import summarise_folder
+
+    page = output or folder / "report.html"
+    with open_store(folder, create=False) as store:
+        summary = summarise_folder(store)
+        if not summary:
+            raise Error(f"{store.path} holds no results yet")
+        if page.resolve() == store.path.resolve():
+            raise Error(f"the page would overwrite {store.path}")
+        write_file(page, to_html(summary, store, page))
+    if as_json:
+        print_json({**summary.to_json(), "report": page})
+    else:
+        click.echo(f"{conclusion(summary)}\nWrote {page}")

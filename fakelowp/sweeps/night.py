@@ -1,0 +1,160 @@
+"""Runs a plan to its end, from wherever it stopped: replay, search, shrink, conclude."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Protocol
+
+from fakelowp import __version__
+from fakelowp.sweeps.known import Known, marked
+from fakelowp.sweeps.plan import Plan
+from fakelowp.sweeps.records import FIXED, FLAKY, STILL_FAILING, Cause, Night
+from fakelowp.sweeps.shelf import Shelf
+from fakelowp.sweeps.store import Store
+from fakelowp.sweeps.tasks import Diagnose, Outcome, Replay, Search, Setup
+from fakelowp.sweeps.triage import grouped, joined, same_cause
+from fakelowp.sweeps.workers import Workers, spread
+
+SHARD = 25
+
+
+class Progress(Protocol):
+    def begin(self, phase: str, total: float, done: float = 0) -> None: ...
+
+    def update(self, done: float, remark: str = "") -> None: ...
+
+    def say(self, message: str) -> None: ...
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
+class NightRun:
+    """Hold the store's turn for the plan while this lives."""
+
+    def __init__(self, plan: Plan, store: Store, workers: Workers | None, progress: Progress) -> None:
+        self._plan, self._store, self._workers, self._progress = plan, store, workers, progress
+        self._shelf = Shelf(store)
+        self._setups = {cell.name: Setup(cell.pair, plan.libraries) for cell in plan.cells}
+        key = plan.key
+        with store.transaction():
+            earlier = [(number, night) for number, night in store.nights().items() if night.key == key]
+            if earlier and not earlier[-1][1].finished:
+                self.number, self._night = earlier[-1]
+            else:
+                next_seed = earlier[-1][1].seed + 1 if earlier else 0
+                self._night = Night(key, next_seed if plan.seed is None else plan.seed, _now(), __version__)
+                self.number = store.save_night(self._night)
+            self._tallies_so_far = list(store.tallies(self.number).values())
+        self.resumed = sum(tally.examples for tally in self._tallies_so_far)
+
+    def run(self) -> list[Cause]:
+        """Everything but the conclusion. Returns the causes that were found or replayed."""
+        self._investigate("Replaying", self._replays())
+        self._search()
+        leads = self._store.causes(self.number, "lead")
+        self._investigate(
+            "Shrinking",
+            [Diagnose(self._setups[row.cause.pair], f"lead {row.id}", row.cause) for row in leads],
+        )
+        return self._causes()
+
+    def _causes(self) -> list[Cause]:
+        return grouped(row.cause for row in self._store.causes(self.number, "found"))
+
+    def _replays(self) -> list[Replay | Diagnose]:
+        swept = {(cell.name, cell.operator) for cell in self._plan.cells}
+        tasks: list[Replay | Diagnose] = []
+        for row in self._store.causes(stage="open"):
+            cause, name = row.cause, f"replay {row.id}"
+            if swept.isdisjoint((cause.pair, each) for each in (cause.culprit, cause.example.operator)):
+                continue
+            cause = replace(cause, found_in={}, status=FLAKY if cause.status == FLAKY else STILL_FAILING)
+            setup, dump = self._setups[cause.pair], self._shelf.read(cause)
+            # Without its dump, the example can still be drawn again.
+            tasks.append(
+                Replay(setup, name, cause, dump) if dump else Diagnose(setup, name, replace(cause, dump=""))
+            )
+        return tasks
+
+    def _investigate(self, phase: str, tasks: Iterable[Replay | Diagnose]) -> None:
+        remaining = [task for task in tasks if not self._store.is_done(self.number, task.name)]
+        if remaining:
+            self._progress.begin(phase, len(remaining))
+        for done, (task, outcome) in enumerate(spread(remaining, self._workers), 1):
+            with self._store.transaction():
+                self._store.mark_done(self.number, task.name)
+                for cause, dump in outcome.sightings:
+                    kept = self._shelf.put(self.number, cause, dump) if dump else cause
+                    self._store.add_cause(self.number, "found", kept)
+            self._shelf.tidy(self._plan.max_disk)
+            self._progress.update(done)
+
+    def _search(self) -> None:
+        plan, examples = self._plan, self.resumed
+        failed = sum(tally.failed for tally in self._tallies_so_far)
+        began = time.monotonic() - self._night.seconds
+        if plan.examples:
+            self._progress.begin("Sweeping", plan.examples, examples)
+        else:
+            self._progress.begin("Sweeping", plan.seconds or math.inf, self._night.seconds)
+        for task, outcome in spread(self._shards(began + (plan.seconds or math.inf)), self._workers):
+            self._night = replace(self._night, seconds=time.monotonic() - began)
+            self._record_shard(task, outcome)
+            examples, failed = examples + outcome.tally.examples, failed + outcome.tally.failed
+            remark = f"{examples:,} examples, {failed:,} failed"
+            self._progress.update(examples if plan.examples else self._night.seconds, remark)
+
+    def _shards(self, deadline: float) -> Iterator[Search]:
+        """Every cell gets a shard before any gets another, so that a time limit is shared evenly."""
+        number, seed = self.number, self._night.seed
+        for start in range(0, max(cell.examples for cell in self._plan.cells), SHARD):
+            for cell in self._plan.cells:
+                name = f"examples from {start} of {cell.operator} on {cell.name}"
+                if start >= cell.examples or self._store.is_done(number, name):
+                    continue
+                seconds = deadline - time.monotonic()
+                if seconds <= 0:
+                    return
+                indices = range(start, min(start + SHARD, cell.examples))
+                yield Search(
+                    self._setups[cell.name], name, cell.name, cell.operator, number, seed, indices, seconds
+                )
+
+    def _record_shard(self, task: Search, outcome: Outcome) -> None:
+        store, wrote_a_dump = self._store, False
+        with store.transaction():
+            store.mark_done(self.number, task.name)
+            store.add_tally(self.number, task.pair, task.operator, outcome.tally)
+            store.save_night(self._night, self.number)
+            leads = store.causes(self.number, "lead") if outcome.sightings else []
+            for lead, dump in outcome.sightings:
+                best: Cause = lead
+                for row in leads:
+                    if same_cause(row.cause, lead):
+                        store.remove_cause(row.id)
+                        best = joined(row.cause, lead)
+                if best.example == lead.example and dump:
+                    best, wrote_a_dump = self._shelf.put(self.number, best, dump), True
+                store.add_cause(self.number, "lead", best)
+        if wrote_a_dump:
+            self._shelf.tidy(self._plan.max_disk)
+
+    def conclude(self, known: Sequence[Known]) -> None:
+        store = self._store
+        with store.transaction():
+            for row in store.causes(stage="open"):
+                if store.is_done(self.number, f"replay {row.id}"):
+                    store.close_cause(row.id)
+            causes = [marked(cause, known) for cause in self._causes()]
+            for row in store.causes(self.number):
+                store.remove_cause(row.id)
+            for cause in causes:
+                store.add_cause(self.number, "closed" if cause.status == FIXED else "open", cause)
+            store.forget_tasks(self.number)
+            store.save_night(replace(self._night, finished=_now()), self.number)
+        self._shelf.forget_old_nights(self.number, self._plan.max_disk)
+        self._shelf.tidy(self._plan.max_disk)

@@ -1,0 +1,51 @@
+"""Phrases that the reports share."""
+
+import shlex
+from collections import Counter
+
+from fakelowp.checking import Verdict
+from fakelowp.sweeps.records import STATUSES, Tally
+from fakelowp.sweeps.summary import Failure, Summary
+
+VERDICTS = [str(verdict) for verdict in Verdict]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def verdict_counts(tally: Tally) -> str:
+    return ", ".join(f"{tally.count(verdict):,} {verdict}" for verdict in VERDICTS if tally.count(verdict))
+
+
+def title(failure: Failure) -> str:
+    return f"{failure.cause.culprit}: {', '.join(failure.cause.telling_signs)}"
+
+
+def extent(failure: Failure) -> str:
+    found_in = failure.cause.found_in
+    if not found_in:
+        return f"replayed from night {failure.cause.first_night}"
+    return "failed " + ", ".join(f"{counted(count, 'example')} of {name}" for name, count in found_in.items())
+
+
+def description(failure: Failure) -> list[str]:
+    cause = failure.cause
+    lines = [cause.example.headline, cause.explanation, cause.known and f"Known: {cause.known}"]
+    return [*filter(None, lines), replay_line(failure)]
+
+
+def replay_line(failure: Failure) -> str:
+    if not failure.dump:
+        return "There is no dump: max_disk left no room for it, or it was deleted."
+    return shlex.join(["fakelowp", "replay", str(failure.dump)])
+
+
+def conclusion(summary: Summary) -> str:
+    statuses = Counter(failure.cause.status for failure in summary.failures)
+    parts = [f"{statuses[status]} {status}" for status in STATUSES if statuses[status]]
+    if known := sum(bool(failure.cause.known) for failure in summary.failures):
+        parts[-1] += f" ({known} known)"
+    causes = f"Causes of failure: {', '.join(parts)}." if parts else "No failures."
+    total = summary.total
+    return f"{counted(total.examples, 'example')}: {verdict_counts(total) or 'none ran'}. {causes}"

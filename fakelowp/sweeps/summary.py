@@ -1,0 +1,132 @@
+"""Results as the reports show them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fakelowp.sweeps.records import FIXED, PASS, STATUSES, Cause, Night, Tally
+from fakelowp.sweeps.shelf import Shelf
+from fakelowp.sweeps.store import Store
+from fakelowp.sweeps.triage import grouped
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    dump: Path | None
+
+    @property
+    def is_alarm(self) -> bool:
+        return self.cause.status != FIXED and not self.cause.known
+
+    def to_json(self) -> dict[str, Any]:
+        cause, example = self.cause, self.cause.example
+        return {
+            "op": example.operator,
+            "dump": self.dump,
+            "backends": cause.pair,
+            "culprit": cause.culprit,
+            "verdict": cause.verdict,
+            "cause": cause.signs,
+            "status": cause.status,
+            "known": bool(cause.known),
+            "examples": sum(cause.found_in.values()),
+            "found_in": cause.found_in,
+            "seed": example.seed,
+            "index": example.index,
+            "headline": example.headline,
+            "explanation": cause.explanation,
+        }
+
+
+@dataclass(frozen=True)
+class Summary:
+    number: int
+    night: Night
+    cells: Mapping[tuple[str, str], Tally]  # by pair and operator
+    failures: Sequence[Failure]  # fixed ones too
+    resumed: int = 0
+
+    @property
+    def pairs(self) -> dict[str, Tally]:
+        totals: dict[str, Tally] = {}
+        for (pair, _), tally in self.cells.items():
+            totals[pair] = totals.get(pair, Tally()) + tally
+        return totals
+
+    @property
+    def total(self) -> Tally:
+        return sum(self.cells.values(), Tally())
+
+    @property
+    def alarms(self) -> list[Failure]:
+        return [failure for failure in self.failures if failure.is_alarm]
+
+    @property
+    def futility(self) -> str:
+        """Why some pair of backends was not tested at all; empty if each was."""
+        for pair, tally in self.pairs.items():
+            if not tally.examples:
+                return f"the time ran out before any example ran on {pair}"
+            if not tally.count(PASS) and not tally.failed:
+                if tally.regimes:
+                    return f"no example on {pair} was conclusive: the bound is too wide to mean anything"
+                return f"no example ran on {pair}: {tally.refusal}"
+        return ""
+
+    def to_json(self) -> dict[str, Any]:
+        total = self.total
+        return {
+            "examples": total.examples,
+            "resumed": self.resumed,
+            "failures": [each.to_json() for each in self.failures if each.cause.status != FIXED],
+            "fixed": [each.to_json() for each in self.failures if each.cause.status == FIXED],
+            "seed": self.night.seed,
+            "night": self.number,
+            "verdicts": total.verdicts,
+            "operators": [
+                {"op": operator, "backends": pair, "examples": tally.examples, **asdict(tally)}
+                for (pair, operator), tally in self.cells.items()
+            ],
+            **({"error": self.futility} if self.futility else {}),
+        }
+
+
+def summarise_night(store: Store, number: int, resumed: int = 0) -> Summary:
+    with store.transaction(write=False):
+        failures = _failures(store, [row.cause for row in store.causes(number)])
+        return Summary(number, store.nights()[number], store.tallies(number), failures, resumed)
+
+
+def summarise_folder(store: Store) -> Summary | None:
+    """The newest result of each operator on each pair, and every failure that stands."""
+    with store.transaction(write=False):
+        nights = store.nights()
+        cells: dict[tuple[str, str], Tally] = {}
+        shown = {}
+        for number in nights:
+            for cell, tally in store.tallies(number).items():
+                if tally.examples or cell not in cells:
+                    cells[cell], shown[cell] = tally, number
+        current = set(shown.values())
+        causes = [
+            row.cause
+            for row in store.causes()
+            if row.stage == "open"
+            or (row.night in current and (row.stage == "lead" or row.cause.status == FIXED))
+        ]
+    if not nights:
+        return None
+    return Summary(
+        max(nights), nights[max(nights)], dict(sorted(cells.items())), _failures(store, grouped(causes))
+    )
+
+
+def _failures(store: Store, causes: Sequence[Cause]) -> list[Failure]:
+    """The news comes first."""
+    shelf = Shelf(store)
+    ranks = {status: rank for rank, status in enumerate(STATUSES)}
+    return [
+        Failure(cause, shelf.path(cause)) for cause in sorted(causes, key=lambda each: ranks[each.status])
+    ]

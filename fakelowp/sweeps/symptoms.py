@@ -1,0 +1,57 @@
+"""A first, cheap guess at which failures belong together."""
+
+import re
+
+import numpy as np
+
+from fakelowp.checking import Finding, Verdict
+from fakelowp.comparison.tensor import TensorComparison
+
+LARGE_ERROR = "large error"
+# The gravest symptom among a case's outputs is the one that names it.
+_BY_GRAVITY = (
+    "wrong shape or type",
+    LARGE_ERROR,
+    "last bits",
+    "NaN or infinity",
+    "subnormals",
+    "sign of zero",
+)
+_LAST_BITS = 3
+_VARYING = re.compile(r"""'[^']*'|"[^"]*"|\[[^\]]*\]|\([^)]*\)|\S*[/\\]\S*|\w*\d[\w.]*""")
+
+
+def symptom(finding: Finding) -> str:
+    comparison = finding.comparison
+    if finding.verdict != Verdict.WRONG_ANSWER or comparison is None:
+        return f"{finding.verdict}: {_gist(finding.headline)}"
+    if comparison.problems:
+        return _BY_GRAVITY[0]
+    return _BY_GRAVITY[min(_gravity(tensor) for tensor in comparison.tensors.values() if not tensor.ok)]
+
+
+def _gist(headline: str) -> str:
+    """A backend's complaint, less the names, shapes and addresses that differ each time."""
+    complaint = headline.partition(": ")[2] or headline
+    return " ".join(re.findall(r"[^\W\d]+", _VARYING.sub(" ", complaint))[:10])
+
+
+def _gravity(tensor: TensorComparison) -> int:
+    if tensor.problem:
+        return 0
+    format = tensor.format
+    actual, expected = (values[tensor.failed] for values in tensor.rounded)
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    if format is None:
+        return 1 if tensor.absolute.max() > 1 else 2
+    ordinary = finite & (np.maximum(np.abs(actual), np.abs(expected)) > format.smallest_normal)
+    if ordinary.any():
+        # Beside the tensor's largest value, since cancellation makes any error large beside its own.
+        right = tensor.rounded[1]
+        scale = np.abs(right[np.isfinite(right)]).max()
+        with np.errstate(over="ignore"):
+            error = np.abs(actual[ordinary] - expected[ordinary]).max()
+        return 1 if error > scale * 2.0 ** min(_LAST_BITS - format.mantissa_bits, -1) else 2
+    if not finite.all():
+        return 3
+    return 4 if (actual != expected).any() else 5

@@ -1,0 +1,203 @@
+"""The pieces of work that go to workers. Each depends on its own fields alone, and touches no file."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fakelowp import __version__
+from fakelowp.checking import Finding, Verdict, examine, localise, make_dump
+from fakelowp.comparison.report import ULP_BINS
+from fakelowp.dumps import Dump
+from fakelowp.errors import Error
+from fakelowp.strategies import Case
+from fakelowp.strategies.shrinking import complexity
+from fakelowp.strategies.sizes import size_class
+from fakelowp.sweeps.diagnosis import culprit_of, shrunk, signs_of
+from fakelowp.sweeps.drawing import Examples
+from fakelowp.sweeps.pairs import Bench, Pair, load_bench
+from fakelowp.sweeps.records import FIXED, FLAKY, NEW, STILL_FAILING, UNSUPPORTED, Cause, Example, Tally
+from fakelowp.sweeps.symptoms import symptom
+from fakelowp.sweeps.triage import joined
+
+_RERUNS = 3
+_RERUNS_IF_FLAKY = 20
+
+
+class Sighting(NamedTuple):
+    cause: Cause
+    dump: Dump | None = None  # None: the cause keeps the dump that it has
+
+
+class Outcome(NamedTuple):
+    sightings: list[Sighting]
+    tally: Tally = Tally()
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a worker must have in place."""
+
+    pair: Pair
+    libraries: tuple[Path, ...]
+    versions: tuple[str, str] = (__version__, np.__version__)
+
+
+@lru_cache(maxsize=256)
+def _prepare(setup: Setup) -> Bench:
+    if setup.versions != Setup.versions:
+        raise Error(
+            "a worker has fakelowp {} and NumPy {}, but the sweep has {} and {}, "
+            "so they would draw different cases".format(*Setup.versions, *setup.versions)
+        )
+    if setup.libraries:
+        from fakelowp import library
+
+        for path in setup.libraries:
+            library.load(path)
+    return load_bench(setup.pair)
+
+
+@dataclass(frozen=True)
+class Search:
+    """A shard: runs some examples, and keeps the smallest failure of each kind as it happened."""
+
+    setup: Setup
+    name: str
+    pair: str
+    operator: str
+    night: int
+    seed: int
+    indices: range
+    seconds: float
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __call__(self) -> Outcome:
+        examples = Examples(_prepare(self.setup), self.operator)
+        deadline, tally = time.monotonic() + self.seconds, Tally()
+        leads: dict[tuple[str, str], tuple[Cause, Finding]] = {}
+        for index in self.indices:
+            case = examples.draw(self.seed, index)
+            finding = examples.examine(case)
+            tally += _tally(case, finding)
+            if finding and finding.failed:
+                lead = self._lead(case, index, finding)
+                key = lead.culprit, lead.signs[0]
+                best, kept = leads.get(key, (replace(lead, found_in={}), finding))
+                best = joined(best, lead)
+                leads[key] = best, finding if best.example == lead.example else kept
+            if time.monotonic() > deadline:
+                break
+        return Outcome(
+            [
+                Sighting(lead, make_dump(finding, self.seed, explain=False))
+                for lead, finding in leads.values()
+            ],
+            tally,
+        )
+
+    def _lead(self, case: Case, index: int, finding: Finding) -> Cause:
+        example = Example(*complexity(case), self.operator, index, self.seed, finding.headline)
+        local = localise(finding) if len(finding.graph.nodes) > 1 else finding
+        culprit = culprit_of(local) if len(local.graph.nodes) == 1 else self.operator
+        return Cause(
+            self.pair,
+            culprit,
+            str(finding.verdict),
+            [symptom(local)],
+            example,
+            {self.operator: 1},
+            self.night,
+        )
+
+
+def _tally(case: Case, finding: Finding | None) -> Tally:
+    if finding is None:
+        return Tally({UNSUPPORTED: 1}, refusal="the operator declined every case that was drawn")
+    verdicts, comparison = {str(finding.verdict): 1}, finding.comparison
+    if comparison is None:
+        return Tally(verdicts, refusal=finding.headline if finding.verdict == Verdict.UNSUPPORTED else "")
+    shapes = [array.shape for array in case.tensors.values()]
+    tally = Tally(verdicts, {case.regime: 1}, {size_class(shapes): 1}, {ULP_BINS[0]: 1})
+    if comparison.criterion.kind == "exact" and not finding.failed:
+        return tally  # the figures would cost more than the example did
+    bins = [name for name, count in comparison.ulp_histogram.items() if count]
+    worst = ULP_BINS[-1] if comparison.max_ulp == math.inf else (bins or ULP_BINS[:1])[-1]
+    return replace(
+        tally,
+        errors={worst: 1},
+        max_ulp=float(comparison.max_ulp),
+        max_abs=comparison.max_abs,
+        max_rel=comparison.max_rel,
+    )
+
+
+@dataclass(frozen=True)
+class Diagnose:
+    """Shrinks and explains a cause's example, if it fails reliably."""
+
+    setup: Setup
+    name: str
+    cause: Cause
+
+    def __str__(self) -> str:
+        return f"the shrinking of example {self.cause.example.index} of {self.cause.example.operator}"
+
+    def __call__(self) -> Outcome:
+        cause, example = self.cause, self.cause.example
+        examples = Examples(_prepare(self.setup), example.operator)
+        case = examples.draw(example.seed, example.index)
+        failures = [
+            finding for _ in range(_reruns(cause)) if (finding := examples.examine(case)) and finding.failed
+        ]
+        if len(failures) < _reruns(cause):
+            status = FLAKY if failures or cause.status == NEW else FIXED
+            return Outcome([Sighting(replace(cause, status=status))])
+        case, finding = shrunk(examples, case, failures[0])
+        dump = make_dump(finding, example.seed)
+        nodes, elements = complexity(case)
+        found = replace(
+            cause,
+            culprit=culprit_of(finding),
+            signs=sorted({*cause.signs, *signs_of(examples, case, finding, dump)}),
+            example=replace(example, nodes=nodes, elements=elements, headline=finding.headline),
+            shrunk=True,
+            explanation=dump.explanation,
+        )
+        return Outcome([Sighting(found, dump)])
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Runs an earlier night's dump on tonight's backends."""
+
+    setup: Setup
+    name: str
+    cause: Cause
+    dump: Dump
+
+    def __str__(self) -> str:
+        return f"the replay of {self.cause.dump}"
+
+    def __call__(self) -> Outcome:
+        bench, dump = _prepare(self.setup), self.dump
+        failed = [
+            examine(
+                dump.graph, dump.feeds, bench.backend, bench.against, bench.criterion, dump.output_gradients
+            ).failed
+            for _ in range(_reruns(self.cause))
+        ]
+        status = STILL_FAILING if all(failed) else FLAKY if any(failed) else FIXED
+        return Outcome([Sighting(replace(self.cause, status=status))])
+
+
+def _reruns(cause: Cause) -> int:
+    if cause.verdict == Verdict.HANG:  # each may take the whole time-out
+        return 1
+    return _RERUNS_IF_FLAKY if cause.status == FLAKY else _RERUNS
