@@ -120,7 +120,7 @@ def require_decided(finding: Finding) -> None:
 
 
 def _follow_up(finding: Finding, context: Any) -> tuple[Finding, str, Path | None]:
-    """While Hypothesis shrinks, the first failure is dumped, in case it never recurs. The last replaces it."""
+    """Under Hypothesis, the first failure is dumped, in case it never recurs. The shrunk one replaces it."""
     is_shrinking = context is not None and not context.is_final
     test = os.environ.get("PYTEST_CURRENT_TEST"), getattr(context, "wrapped_test", None)
     if not (is_shrinking and finding.failed):

@@ -63,7 +63,9 @@ class Finding(Pairing):
 
     @property
     def headline(self) -> str:
-        detail = self.message.partition("\n")[0] or (self.comparison.headline if self.comparison else "")
+        detail = self.message.partition("\n")[0] or (
+            "" if self.comparison is None else self.comparison.headline
+        )
         return f"{self._title}: {detail}"
 
     @property
