@@ -130,7 +130,7 @@ def _signature(graph: Graph) -> str:
     return repr((node.op, node.domain, inputs, attributes, list(map(bool, node.outputs))))
 
 
-def differentiable(graph: Graph, feeds: Mapping[str, np.ndarray]) -> list[str]:
-    """The inputs that get a gradient: the float ones, except for running statistics."""
+def differentiable(graph: Graph, tensors: Mapping[str, np.ndarray]) -> list[str]:
+    """Those that get a gradient: the float ones, except for running statistics."""
     statistics = {name for node in graph.nodes if node.op == "BatchNormalization" for name in node.inputs[3:]}
-    return [name for name in graph.inputs if format_of(feeds[name].dtype) and name not in statistics]
+    return [name for name, array in tensors.items() if format_of(array.dtype) and name not in statistics]

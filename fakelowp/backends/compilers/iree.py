@@ -13,7 +13,8 @@ from iree.compiler.extras import onnx_importer
 from iree.compiler.passmanager import PassManager
 
 from fakelowp.backends.compilers.base import Compiler, Executable
-from fakelowp.errors import CompileFailure, Unsupported
+from fakelowp.backends.workers import signal_name
+from fakelowp.errors import CompileFailure, Crash, Unsupported
 from fakelowp.graph import Graph
 
 _FLAGS = (
@@ -45,7 +46,14 @@ class Iree(Compiler):
 
     def _build(self, model: onnx.ModelProto) -> Executable:
         source = _imported(model).get_asm(binary=True)
-        binary = compiler.compile_str(source, input_type="onnx", extra_args=_FLAGS)
+        try:
+            binary = compiler.compile_str(source, input_type="onnx", extra_args=_FLAGS)
+        except compiler.CompilerToolError as error:
+            if killed := re.search(r"^Error code: -(\d+)$", str(error), re.MULTILINE):
+                raise Crash(
+                    f"iree-compile was killed by {signal_name(int(killed[1]))}", str(error)
+                ) from error
+            raise
         module = runtime.VmModule.copy_buffer(self._config.vm_instance, binary)
         main = runtime.load_vm_module(module, self._config)["main"]
         several = len(model.graph.output) > 1

@@ -64,7 +64,10 @@ class MxNet(Runtime):
         return run
 
     def gradients(self, graph: Graph, feeds: Tensors, output_gradients: Tensors) -> Tensors:
-        steps, wanted = self._steps(graph), differentiable(graph, feeds)
+        steps = self._steps(graph)
+        tensors = _tensors(graph, steps, feeds)
+        # Constants too: FullyConnected leaves its bias's gradient at zero unless its weight has one.
+        wanted = differentiable(graph, tensors)
         statistics = {
             name for node in graph.nodes if node.op == "BatchNormalization" for name in node.outputs[1:]
         }
@@ -72,8 +75,9 @@ class MxNet(Runtime):
             name: np.atleast_1d(array) for name, array in output_gradients.items() if name not in statistics
         }
         with self._failing_as(BackendFailure):
-            results = self._worker.call("gradients", steps, _tensors(graph, steps, feeds), given, wanted)
-        return {name: array.reshape(feeds[name].shape) for name, array in zip(wanted, results, strict=True)}
+            results = self._worker.call("gradients", steps, tensors, given, wanted)
+        found = dict(zip(wanted, results, strict=True))
+        return {name: found[name].reshape(feeds[name].shape) for name in graph.inputs if name in found}
 
     def _steps(self, graph: Graph) -> list[Step]:
         self._require_known(graph)

@@ -56,7 +56,8 @@ class Torch(Runtime):
 
     def gradients(self, graph: Graph, feeds: Tensors, output_gradients: Tensors) -> Tensors:
         self._require_known(graph)
-        inputs = self._tensors(declared_feeds(graph, feeds))
+        feeds = declared_feeds(graph, feeds)
+        inputs = self._tensors(feeds)
         wanted = {name: inputs[name].requires_grad_() for name in differentiable(graph, feeds)}
         with torch.enable_grad(), self._failing_as(BackendFailure):
             outputs = self._forward(graph, self._tensors(graph.constants) | inputs)

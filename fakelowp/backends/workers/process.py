@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from fakelowp.backends.workers import channel
+from fakelowp.backends.workers import channel, signal_name
 from fakelowp.errors import BackendFailure, CompileFailure, Crash, Error, Hang, Unsupported
 
 # Importing a framework is not the backend's work, so a short timeout does not apply to it.
@@ -148,8 +148,7 @@ class Worker:
         if status is None:
             end = "closed its connection"
         elif status < 0:
-            names = {each.value: each.name for each in signal.Signals}
-            end = f"was killed by {names.get(-status, f'signal {-status}')}"
+            end = f"was killed by {signal_name(-status)}"
         else:
             end = f"exited with status {status}"
         return Crash(f"{self.name} {end} during `{function}`", process.stderr())

@@ -1,0 +1,199 @@
+"""Our native Caffe2 operators against real Caffe2, each given the very same OperatorDef."""
+
+import numpy as np
+import pytest
+
+from fakelowp.frontends.caffe2.arguments import make_operator
+from fakelowp.frontends.caffe2.blobs import Int8Tensor
+from fakelowp.frontends.caffe2.evaluating import Evaluator
+from fakelowp.frontends.caffe2.operators import PLAIN
+from fakelowp.frontends.caffe2.schema import NetDef, TensorProto
+from tests.backends.real import real_backend
+
+SEEDS = range(6)
+# Random fills draw other numbers, and packed weights are opaque blobs that cannot be fetched.
+INCOMPARABLE = {"UniformFill", "UniformIntFill", "GaussianFill", "XavierFill", "MSRAFill"}
+INCOMPARABLE |= {"FbGemmPack", "FbFCPacked", "Int8FCPackWeight"}
+
+
+class Draw:
+    def __init__(self, seed):
+        self.rng = np.random.default_rng(seed)
+        self.n, self.c, self.h, self.w = (int(size) for size in self.rng.integers(3, 8, 4))
+
+    def floats(self, *shape):
+        return self.rng.standard_normal(shape or (self.n, self.c, self.h, self.w), np.float32)
+
+    def positive(self, *shape):
+        return np.abs(self.floats(*shape)) + np.float32(0.1)
+
+    def whole(self, below, *shape, dtype=np.int32):
+        return self.rng.integers(0, below, shape).astype(dtype)
+
+    def int8(self, below, *shape, scale=0.125, dtype=np.uint8):
+        return Int8Tensor(self.whole(below, *shape, dtype=dtype), scale, int(self.rng.integers(below)))
+
+
+def call(op, *inputs, outputs=1, **arguments):
+    blobs = {f"x{i}": blob for i, blob in enumerate(inputs)}
+    return make_operator(op, blobs, [f"y{i}" for i in range(outputs)], **arguments), blobs
+
+
+def elementwise(d):
+    x, truths = d.floats(), [d.whole(2, d.n, d.c, dtype=bool) for _ in range(2)]
+    for op in "Relu Sigmoid Tanh Swish Mish Softplus Softsign Exp Abs Sign Floor Ceil Sin Cos Erf".split():  # noqa: SIM905
+        yield call(op, x)
+    for op in "Negative IsNaN Copy Alias StopGradient EnsureCPUOutput Sqr FloatToHalf Selu Gelu".split():  # noqa: SIM905
+        yield call(op, x)
+    for op in ("Log", "Sqrt", "Rsqrt", "Reciprocal"):
+        yield call(op, d.positive())
+    for op in ("LeakyRelu", "Elu", "HardSigmoid"):
+        yield from (call(op, x), call(op, x, alpha=0.3))
+    for op in ("Add", "Sub", "Mul", "Div", "EQ", "LT", "LE", "GT", "GE"):
+        a = d.whole(5, *x.shape) if op == "EQ" else x
+        yield call(op, a, a[0, :, :1])
+        yield call(op, a, a[0, :, :, 0], broadcast=1, axis=1)
+        yield call(op, a, a[0, 0], broadcast=1)
+        yield call(op, a, a[0, :, 0, 0], broadcast=1, axis_str="C")
+    for op in ("Sum", "Mean", "Max", "Min"):
+        yield call(op, x, d.floats(), d.floats())
+    for op in ("And", "Or", "Xor"):
+        yield call(op, *truths)
+    yield call("Not", truths[0])
+    yield call("Where", truths[0], d.floats(d.n, d.c), d.floats(d.n, d.c))
+    yield call("Scale", x, scale=-1.5)
+    yield call("Selu", x, alpha=1.25, scale=1.5)
+    yield call("Gelu", x, fast_gelu=True)
+    yield from (call("Logit", x, eps=0.01), call("Clip", x, min=-0.5), call("Clip", x, min=0.0, max=1.0))
+    yield from (call("Cast", 9 * x, to=TensorProto.INT32), call("HalfToFloat", x.astype(np.float16)))
+    yield from (call("Pow", x, exponent=3.0), call("Pow", d.positive(), x))
+    yield from (call("PRelu", x, d.floats(d.c)), call("PRelu", x, d.floats(d.w), order="NHWC"))
+    yield from (call("PRelu", x, d.floats(1)), call("Dropout", x, is_test=1, ratio=0.3))
+    for op in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2"):
+        yield from (call(op, x), call(op, x, axes=[3, 1], keepdims=0))
+
+
+def products(d):
+    x, columns = d.floats(), d.c * d.h * d.w
+    yield call("FC", x, d.floats(5, d.c, d.h, d.w), d.floats(5))
+    yield call("FC", x, d.floats(2, 3, d.w), d.floats(6), axis=3, axis_w=2)
+    yield call("FCTransposed", x, d.floats(columns, 5), d.floats(5))
+    yield call("MatMul", x, d.floats(columns, 2))
+    yield call("MatMul", d.floats(d.c, d.n), d.floats(d.h, d.c), trans_a=1, trans_b=1)
+    yield call("BatchMatMul", x, d.floats(), trans_b=1)
+    yield call("BatchMatMul", x, d.floats(d.h, 2), trans_a=1, broadcast=1)
+    yield call("BatchMatMul", x, d.floats(d.w), broadcast=1)
+
+
+def windows(d):
+    x, same, valid = d.floats(), 2, 1
+    yield call("Conv", x, d.floats(4, d.c, 3, 3), d.floats(4), kernel=3, pad=1, stride=2)
+    yield call("Conv", x, d.floats(d.c, 1, 2, 2), kernel=2, group=d.c, dilation=2)
+    yield call("Conv", x, d.floats(4, 2, 3, d.w), d.floats(4), kernel_h=2, kernel_w=3, order="NHWC")
+    yield call("Conv", x, d.floats(4, d.c, 2, 2), kernel=2, pad_t=1, pad_l=0, pad_b=0, pad_r=1)
+    yield call("Conv", x, d.floats(4, d.c, 2, 2), kernel=2, stride=2, legacy_pad=same)
+    yield call("ConvTranspose", x, d.floats(d.c, 2, 3, 3), d.floats(2), kernel=3, stride=2, pad=1, adj=1)
+    yield call("ConvTranspose", x, d.floats(d.w, 2, 2, 3), d.floats(3), kernel=2, order="NHWC")
+    for rank in (1, 2, 3):
+        volume, kernel = d.floats(2, d.c, *(d.h, d.w, 3)[:rank]), [2] * rank
+        yield call(f"Conv{rank}D", volume, d.floats(3, d.c, *kernel), kernels=kernel)
+        yield call(f"MaxPool{rank}D", volume, kernels=kernel, strides=kernel)
+        yield call(f"AveragePool{rank}D", volume, kernels=kernel, pads=[1] * 2 * rank)
+    for op in ("MaxPool", "AveragePool"):
+        yield call(op, x, kernel=3, stride=2, pad=1, count_include_pad=1)
+        yield call(op, x, kernel=2, order="NHWC", legacy_pad=valid)
+        yield call(op, x, kernel=3, stride=2, legacy_pad=same)
+        yield call(op, x, global_pooling=1)
+
+
+def normalisations(d):
+    x = d.floats()
+    for order, channels in (("NCHW", d.c), ("NHWC", d.w)):
+        affine = d.floats(channels), d.floats(channels)
+        yield call("SpatialBN", x, *affine, d.floats(channels), d.positive(channels), is_test=1, order=order)
+        yield call("InstanceNorm", x, *affine, epsilon=0.01, order=order)
+        yield call("GroupNorm", x, *affine, group=1, is_test=1, order=order)
+    yield call("LayerNorm", x, outputs=3)
+    yield call(
+        "LayerNorm", x, d.floats(d.h, d.w), d.floats(d.h, d.w), outputs=3, axis=2, elementwise_affine=1
+    )
+    yield from (call("Softmax", x), call("Softmax", x, axis=-1))
+
+
+def quantised(d):
+    target = {"Y_scale": 0.03, "Y_zero_point": 100}
+    codes = d.int8(256, d.n, d.c)
+    yield from (call("Int8Quantize", d.floats(), **target), call("Int8Dequantize", codes))
+    yield call("Int8Relu", codes, Y_scale=codes.scale, Y_zero_point=codes.zero_point)
+    bias = Int8Tensor(d.whole(999, 4), 2.0**-6, 0)
+    yield call("Int8FC", codes, d.int8(256, 4, d.c), bias, Y_scale=5.0, Y_zero_point=128)
+
+
+def embeddings(d):
+    table, lengths = d.floats(20, 8), d.whole(5, d.n)
+    indices, weights = d.whole(20, lengths.sum(), dtype=np.int64), d.floats(lengths.sum())
+    yield call("LengthsSum", table[indices], lengths)
+    tables = {"": table}
+    for bits in (8, 4):
+        op, blobs = call(f"FloatToFused{bits}BitRowwiseQuantized", table)
+        packed = tables[f"Fused{bits}BitRowwise"] = Evaluator(op, d.rng)(blobs)["y0"]
+        yield from ((op, blobs), call(f"Fused{bits}BitRowwiseQuantizedToFloat", packed))
+    for suffix, rows in tables.items():
+        yield call(f"SparseLengthsSum{suffix}", rows, indices, lengths)
+        yield call(f"SparseLengthsMean{suffix}", rows, indices, lengths)
+        yield call(f"SparseLengthsWeightedSum{suffix}", rows, weights, indices, lengths)
+
+
+def shapes(d):
+    x = d.floats()
+    for op in ("Flatten", "FlattenToVec", "Transpose", "NCHW2NHWC", "NHWC2NCHW", "Shape", "Size"):
+        yield call(op, x)
+    yield from (call("Reshape", x, outputs=2, shape=[0, -1, d.w]), call("Flatten", x, axis=3))
+    yield call("Reshape", x, np.int64([-1, d.h]), outputs=2)
+    yield from (call("ExpandDims", x, dims=[0, 3]), call("Squeeze", x[:, :1].copy(), dims=[1]))
+    yield from (call("Transpose", x, axes=[1, 3, 0, 2]), call("Tile", x, tiles=2, axis=2))
+    yield from (call("Concat", x, x + 1, outputs=2), call("Concat", x, -x, outputs=2, axis=1, add_axis=1))
+    yield call("Concat", x, -x, outputs=2, order="NHWC")
+    yield from (call("Split", x, outputs=2, axis=2, split=[1, d.h - 1]), call("Split", x, outputs=d.c))
+    yield call("Slice", x, starts=[0, 1, 0, 0], ends=[-1, -2, -1, -1])
+    yield from (call("Gather", x, d.whole(d.n, 2, 3)), call("BatchGather", x, d.whole(d.c, 5)))
+    yield call("Gather", x, d.whole(d.h, 4), axis=2)
+
+
+def fills(d):
+    whole = d.whole(100, 2, d.c)
+    for kind in ("Int", "Int16", "Int64", "Bool"):
+        values = whole % 2 if kind == "Bool" else whole
+        yield call(f"GivenTensor{kind}Fill", shape=whole.shape, values=values.ravel().tolist())
+    for kind in ("", "Double"):
+        yield call(f"GivenTensor{kind}Fill", shape=[d.c], values=d.floats(d.c).tolist())
+    data, target = whole.astype(np.uint8).tobytes(), {"Y_scale": 0.5, "Y_zero_point": 3}
+    yield call("GivenTensorByteStringToUInt8Fill", shape=whole.shape, values=[data])
+    yield call("Int8GivenTensorFill", shape=whole.shape, values=data, **target)
+    yield call("Int8GivenIntTensorFill", shape=whole.shape, values=whole.ravel().tolist(), **target)
+    yield from (call("ConstantFill", d.floats(), value=2.5), call("RangeFill", shape=[2, d.c]))
+    yield call("ConstantFill", shape=[d.n], value=7, dtype=TensorProto.INT64)
+
+
+FAMILIES = [elementwise, products, windows, normalisations, quantised, embeddings, shapes, fills]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_native_operators_match_real_caffe2(family):
+    caffe2 = real_backend("caffe2")
+    for seed in SEEDS:
+        draw = Draw(seed)
+        for op, blobs in family(draw):
+            ours = Evaluator(op, draw.rng)(blobs)
+            for name, real in caffe2.run_net(NetDef(op=[op]), blobs, list(op.output)).items():
+                own, where = ours[name], f"{name} with seed {seed} of\n{op}"
+                if isinstance(real, Int8Tensor):
+                    assert np.float32(own[1:]).tolist() == list(real[1:]), where
+                    own, real = own.data, real.data
+                # This checks meaning, not arithmetic: the orders of summation differ.
+                tolerance = 1e-4 if real.dtype == np.float32 else 0
+                np.testing.assert_allclose(own, real, tolerance, tolerance, err_msg=where, strict=True)
+
+
+def test_every_native_operator_is_compared():
+    assert {op.type for family in FAMILIES for op, _ in family(Draw(0))} == PLAIN.keys() - INCOMPARABLE
