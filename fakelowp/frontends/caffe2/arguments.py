@@ -108,7 +108,7 @@ class Arguments:
             return np.fromiter(values, dtype, len(values))
 
     def tensors(self, name: str) -> list[TensorProto]:
-        return list(self._field(name, "a list of tensors", "tensors") or ())
+        return list(self._field(name, "a list of tensors", "tensors", "qtensors") or ())
 
     def as_attributes(self) -> dict[str, Any]:
         """Every argument that is a number, text or a list of those, as a node holds it."""

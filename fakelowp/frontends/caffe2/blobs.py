@@ -1,12 +1,13 @@
 """What a Caffe2 blob holds, and how a graph spells it."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fakelowp.errors import Error
 from fakelowp.frontends.caffe2.schema import TensorProto
+from fakelowp.frontends.feeds import as_array
 from fakelowp.graph import Tensors
 
 
@@ -35,6 +36,15 @@ def dtype_of(data_type: int) -> np.dtype:
     if data_type not in DTYPES:
         raise Error(f"the data type {data_type} is not one of Caffe2's numeric types")
     return DTYPES[data_type]
+
+
+def to_native_blob(given: Any, name: str) -> Blob:
+    """What a user feeds: anything array-like, or anything with Int8Tensor's fields."""
+    if hasattr(given, "zero_point"):
+        return Int8Tensor(
+            as_array(given.data, f"the blob {name!r}"), float(given.scale), int(given.zero_point)
+        )
+    return as_array(given, f"the blob {name!r}")
 
 
 def parameter_names(name: str) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from fakelowp.frontends.caffe2.arguments import Arguments
 from fakelowp.frontends.caffe2.blobs import parameter_names, parameter_tensors
 from fakelowp.frontends.caffe2.steps import Step
 from fakelowp.graph import Graph, Node, TensorType
+from fakelowp.graph.inference import Inference, static_shape
 
 
 class UnknownShape(Unsupported):
@@ -31,7 +32,7 @@ class Draft:
         self.channels_first: dict[str, str] = {}  # for an NHWC tensor, the NCHW one that it came from
         self.quantized: set[str] = set()  # the Int8 blobs whose scales are computed, not constants
         self._random = random
-        self._types = dict(inputs)
+        self._inference = Inference(inputs, {})
         self._typed_nodes = 0
 
     @cached_property
@@ -40,7 +41,7 @@ class Draft:
 
     def add_inputs(self, types: Mapping[str, TensorType]) -> None:
         self.inputs.update(types)
-        self._types.update(types)
+        self._inference.types.update(types)
         self.names.update(types)
 
     def fresh(self, name: str) -> str:
@@ -50,37 +51,31 @@ class Draft:
         return name
 
     def type(self, name: str) -> TensorType:
-        """Inference is slow and most operators never ask, so it catches up only on demand."""
+        """Inference is slow and one operator alone never needs it, so it catches up on demand."""
         if name in self.constants:
             return TensorType.of(self.constants[name])
-        if name not in self._types and (nodes := tuple(self.nodes[self._typed_nodes :])):
+        inference = self._inference
+        if name not in inference.types:
+            for node in self.nodes[self._typed_nodes :]:
+                for each in self.constants.keys() & node.inputs:
+                    inference.add_constant(each, self.constants[each])
+                inference.add_node(node)
             self._typed_nodes = len(self.nodes)
-            reads = {each for node in nodes for each in node.inputs}
-            inputs = {each: self._types[each] for each in reads if each in self._types}
-            constants = {each: self.constants[each] for each in reads if each in self.constants}
-            written = tuple(each for node in nodes for each in node.outputs if each)
-            types = Graph(nodes, inputs, written, constants).types
-            self._types.update({each: types.get(each, TensorType()) for each in written})
-        return self._types.get(name, TensorType())
+        return inference.types.get(name, TensorType())
 
     def known_shape(self, name: str) -> tuple[int, ...] | None:
-        shape = self.type(name).shape
-        sizes = tuple(size for size in shape or () if isinstance(size, int))
-        return sizes if sizes == shape else None
+        return static_shape(self.type(name))
 
     def is_quantized(self, name: str) -> bool:
         return name in self.quantized or all(each in self.constants for each in parameter_names(name))
 
+    def tensors_of(self, blob: str) -> tuple[str, ...]:
+        return (blob, *parameter_names(blob)) if self.is_quantized(blob) else (blob,)
+
     def graph(self, blobs: Iterable[str], name: str = "", mixed: bool | None = None) -> Graph:
-        """The graph that computes these blobs, an Int8 one as three tensors."""
-        outputs = [
-            each
-            for blob in dict.fromkeys(blobs)
-            for each in (blob, *(parameter_names(blob) if self.is_quantized(blob) else ()))
-        ]
-        return Graph(
-            tuple(self.nodes), self.inputs, tuple(outputs), self.constants, name or "net", mixed
-        ).pruned()
+        """The graph that computes these blobs."""
+        outputs = tuple(each for blob in dict.fromkeys(blobs) for each in self.tensors_of(blob))
+        return Graph(tuple(self.nodes), self.inputs, outputs, self.constants, name or "net", mixed).pruned()
 
 
 class Site:

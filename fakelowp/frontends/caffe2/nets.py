@@ -7,7 +7,14 @@ import numpy as np
 
 from fakelowp.errors import Error, unknown
 from fakelowp.frontends.caffe2.arguments import Arguments
-from fakelowp.frontends.caffe2.blobs import Blob, Int8Tensor, dtype_of, parameter_names, to_blob, to_tensors
+from fakelowp.frontends.caffe2.blobs import (
+    Blob,
+    dtype_of,
+    parameter_names,
+    to_blob,
+    to_native_blob,
+    to_tensors,
+)
 from fakelowp.frontends.caffe2.draft import Draft
 from fakelowp.frontends.caffe2.evaluating import Evaluator
 from fakelowp.frontends.caffe2.operators import check, results, translate
@@ -82,21 +89,15 @@ def _blobs(feeds: Mapping[str, Any], names: set[str], keep_float64: bool) -> dic
     tensors: Tensors = {}
     for key, value in feeds.items():
         name = key if key in names else key.removesuffix(".data")
-        if hasattr(value, "zero_point"):
-            tensors |= to_tensors({name: Int8Tensor(np.asarray(value.data), value.scale, value.zero_point)})
-        else:
-            tensors[name] = _native(np.asarray(value), keep_float64)
+        tensors |= to_tensors({name: to_native_blob(value, name)})
+    for name, array in tensors.items():
+        if array.dtype == np.float64 and not keep_float64:  # Caffe2 is float32, whatever NumPy saved
+            with np.errstate(over="ignore"):
+                tensors[name] = array.astype(np.float32)
     parameters = {each for name in names & tensors.keys() for each in parameter_names(name)}
     for name in tensors.keys() - names - parameters:
         raise unknown("input", name, names)
     return {name: to_blob(name, tensors) for name in tensors if name in names}
-
-
-def _native(array: np.ndarray, keep_float64: bool) -> np.ndarray:
-    """Caffe2 computes in float32, whatever NumPy happened to save."""
-    dtype = array.dtype.newbyteorder("=")
-    with np.errstate(over="ignore"):
-        return np.asarray(array, np.float32 if dtype == np.float64 and not keep_float64 else dtype, order="C")
 
 
 def _declared_inputs(net: NetDef) -> dict[str, TensorType]:

@@ -48,6 +48,8 @@ _ENUMS = {
     "TensorProto.DataType": """UNDEFINED FLOAT INT32 BYTE STRING BOOL UINT8 INT8 UINT16 INT16 INT64 - FLOAT16
         DOUBLE ZERO_COLLISION_HASH REBATCHING_BUFFER""",
     "TensorProto.SerializationFormat": "FMT_PROTOBUF FMT_BFLOAT16",
+    "DeviceTypeProto": """PROTO_CPU PROTO_CUDA PROTO_MKLDNN PROTO_OPENGL PROTO_OPENCL PROTO_IDEEP PROTO_HIP
+        PROTO_FPGA PROTO_ORT PROTO_XLA PROTO_MLC PROTO_COMPILE_TIME_MAX_DEVICE_TYPES""",
     "TensorBoundShape.DimType": """UNKNOWN CONSTANT BATCH BATCH_OF_FEATURE_MAX BATCH_OF_FEATURE_MAX_DEFAULT
         FEATURE_MAX FEATURE_MAX_DEFAULT""",
 }
@@ -81,7 +83,7 @@ def _describe_file() -> Any:
     for path, words in _ENUMS.items():
         parent, _, name = path.rpartition(".")
         values = [{"name": word, "number": i} for i, word in enumerate(words.split()) if word != "-"]
-        described[parent].enum_type.add(name=name, value=values)
+        described.get(parent, file).enum_type.add(name=name, value=values)
     return file
 
 

@@ -15,6 +15,7 @@ from fakelowp.frontends.caffe2.operators.elementwise import (
     UNARY,
     VARIADIC,
 )
+from fakelowp.frontends.caffe2.schema import TensorProto
 from fakelowp.graph import Node
 from fakelowp.graph.windows import place_windows
 
@@ -198,11 +199,13 @@ def _layer_normalization(writer: Writer, node: Node) -> None:
     if not bias:
         affine.append(writer.constant("zeros", np.zeros(row, writer.graph.types[x].dtype)))
     y, mean, inverse = (*node.outputs, "", "")[:3]
-    outputs = [y, mean or writer.temporary("mean"), writer.temporary("std")]
+    outputs = [y, writer.temporary("mean"), writer.temporary("std")]
     epsilon = float(node.attributes.get("epsilon", 1e-5))
     writer.add("LayerNorm", [x, *affine], outputs, axis=axis, epsilon=epsilon, elementwise_affine=1)
+    if mean:
+        writer.reshape(outputs[1], writer.shape(mean), into=mean)
     if inverse:
-        writer.add("Reciprocal", outputs[2:], [inverse])
+        writer.reshape(writer.step("Reciprocal", outputs[2]), writer.shape(inverse), into=inverse)
 
 
 EXPORTERS: dict[str, Exporter] = {
@@ -215,6 +218,9 @@ EXPORTERS: dict[str, Exporter] = {
     "Elu": _renamed("Elu", alpha=1),
     "HardSigmoid": _renamed("HardSigmoid", alpha=0.2, beta=0.5),
     "Swish": _swish,
+    "IsNaN": lambda writer, node: writer.result(
+        "Cast", writer.step("IsNaN", *node.inputs), to=TensorProto.BOOL
+    ),
     "Selu": _selu,
     "Gelu": _gelu,
     "Pow": _power,

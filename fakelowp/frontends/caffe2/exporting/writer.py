@@ -10,6 +10,7 @@ from fakelowp.frontends.caffe2.arguments import make_operator
 from fakelowp.frontends.caffe2.blobs import parameter_names
 from fakelowp.frontends.caffe2.schema import NetDef, OperatorDef
 from fakelowp.graph import Graph, Node, Tensors
+from fakelowp.graph.inference import static_shape
 
 
 def need(condition: object, what: str) -> None:
@@ -38,10 +39,10 @@ class Writer:
         }
 
     def shape(self, name: str) -> tuple[int, ...]:
-        shape = self.graph.types[name].shape if name in self.graph.types else None
-        sizes = tuple(size for size in shape or () if isinstance(size, int))
-        need(sizes == shape, f"to know the shape of {name!r}")
-        return sizes
+        shape = static_shape(self.graph.types[name])
+        if shape is None:
+            raise Unsupported(f"the shape of {name!r} is not known")
+        return shape
 
     def input(self, position: int) -> str:
         return self.node.inputs[position] if position < len(self.node.inputs) else ""

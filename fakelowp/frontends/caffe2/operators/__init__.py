@@ -38,13 +38,13 @@ def check(step: Step) -> None:
     if step.op.type not in OPERATORS:
         raise unknown("Caffe2 operator", step.op.type, known_types())
     operator = OPERATORS[step.op.type]
-    for kind, names, roles in (
+    for kind, names, wanted in (
         ("inputs", step.inputs, operator.inputs),
         ("outputs", step.outputs, operator.outputs),
     ):
-        least = sum(not role.endswith("?") for role in roles)
-        is_open = any(role.endswith("...") for role in roles)
-        if len(names) < least or (len(names) > len(roles) and not is_open):
+        least = sum(not role.endswith("?") for role in wanted)
+        is_open = any(role.endswith("...") for role in wanted)
+        if len(names) < least or (len(names) > len(wanted) and not is_open):
             raise Error(f"{step} has {len(names)} {kind}, but the operator is {operator.signature}")
         if "" in names:
             raise Error(f"{step} has a blob without a name")
@@ -72,7 +72,13 @@ def translate(draft: Draft, step: Step) -> None:
         raise Error(f"{step}: {error}") from error
 
 
+def roles(step: Step) -> dict[str, str]:
+    """What the operator's signature calls each of a step's inputs."""
+    names = OPERATORS[step.op.type].inputs if step.op.type in OPERATORS else []
+    return {blob: name.rstrip("?.") for blob, name in zip(step.inputs, names, strict=False)}
+
+
 def results(step: Step) -> tuple[str, ...]:
     """A step's outputs without the by-products, such as Concat's sizes and LayerNorm's statistics."""
-    roles = OPERATORS[step.op.type].outputs if step.op.type in OPERATORS else []
-    return step.outputs[:1] if any(role.startswith("_") for role in roles) else step.outputs
+    names = OPERATORS[step.op.type].outputs if step.op.type in OPERATORS else []
+    return step.outputs[:1] if any(name.startswith("_") for name in names) else step.outputs

@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+from onnx import TensorProto as OnnxTensor
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from fakelowp.errors import Error, Unsupported, unknown
@@ -15,7 +16,6 @@ UNARY = {
     **{op: op for op in ("Relu", "Sigmoid", "Tanh", "Swish", "Mish", "Softplus", "Softsign", "Exp", "Log")},
     **{op: op for op in ("Sqrt", "Reciprocal", "Abs", "Sign", "Floor", "Ceil", "Sin", "Cos", "Erf", "Not")},
     "Neg": "Negative",
-    "IsNaN": "IsNaN",
     "Identity": "Copy",
 }
 BINARY = {
@@ -145,6 +145,9 @@ _ONE_TO_ONE = {
     "LeakyRelu": plain("LeakyRelu", alpha=0.01),
     "Elu": plain("Elu", alpha=1),
     "HardSigmoid": plain("HardSigmoid", alpha=0.2, beta=0.5),
+    "IsNaN": lambda site: site.finish(
+        "Cast", site.step("is_nan", "IsNaN", *site.inputs), to=OnnxTensor.UINT8
+    ),
     "Selu": _selu,
     "Gelu": _gelu,
     "Logit": _logit,

@@ -106,6 +106,8 @@ _MAKERS: dict[str, Maker] = {
     "Int8GivenIntTensorFill": partial(_with_quantization, partial(_given, np.int32)),
     "ConstantFill": _constant,
     "RangeFill": lambda site, shape: np.arange(math.prod(shape), dtype=np.float32).reshape(shape),
+}
+RANDOM: dict[str, Maker] = {
     "UniformFill": _uniform,
     "UniformIntFill": _uniform_integers,
     "GaussianFill": _gaussian,
@@ -113,4 +115,4 @@ _MAKERS: dict[str, Maker] = {
     "MSRAFill": _msra,
 }
 
-OPERATORS = {name: Operator("like? -> Y", partial(_fill, make)) for name, make in _MAKERS.items()}
+OPERATORS = {name: Operator("like? -> Y", partial(_fill, make)) for name, make in (_MAKERS | RANDOM).items()}

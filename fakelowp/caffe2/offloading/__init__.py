@@ -1,0 +1,1 @@
+"""The Onnxifi operator, and the planning that makes one."""
