@@ -68,7 +68,9 @@ def supports_operator(operator: bytes, types: Message, weights: Tensors) -> bool
     return bool(_backend.supports_operator(operator, types_from_message(types), weights))
 
 
-def compile_net(key: int, net: bytes, inputs: Message, weights: Tensors, outputs: Message, size: int) -> None:
+def compile_net(
+    key: int, net: bytes, inputs: Message, weights: Tensors, outputs: Message, *limits: int
+) -> None:
     _kept[key] = _backend.compile_net(
-        net, types_from_message(inputs), weights, types_from_message(outputs), size
+        net, types_from_message(inputs), weights, types_from_message(outputs), *limits
     )

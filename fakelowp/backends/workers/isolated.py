@@ -75,6 +75,7 @@ class Isolated:
         weights: Tensors,
         output_types: Mapping[str, TensorType],
         max_seq_size: int = 1,
+        timeout_ms: int = 0,
     ) -> Program:
         arguments = (
             net.SerializeToString(),
@@ -82,7 +83,8 @@ class Isolated:
             weights,
             types_to_message(output_types),
         )
-        return self._program(lambda key: self._worker.call("compile_net", key, *arguments, max_seq_size))
+        limits = max_seq_size, timeout_ms
+        return self._program(lambda key: self._worker.call("compile_net", key, *arguments, *limits))
 
     def _program(self, build: Callable[[int], Any]) -> Program:
         key = next(self._keys)
