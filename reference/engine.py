@@ -1,7 +1,6 @@
 """Runs one node at a time for the walk."""
 
 from collections.abc import Sequence
-from typing import Any
 from zlib import crc32
 
 import numpy as np
@@ -24,7 +23,7 @@ from fakelowp.reference import (  # noqa: F401 (importing a family registers its
     resize,
     sparse_lengths,
 )
-from fakelowp.reference.registry import OPERATORS
+from fakelowp.reference.registry import OPERATORS, attributes_of
 from fakelowp.reference.rounding import Array, stream_of
 from fakelowp.reference.unit import Unit
 
@@ -52,18 +51,13 @@ class ReferenceEngine:
             x if x is None or position in as_stored or not format_of(x.dtype) else unit.input(x, position)
             for position, x in enumerate(call.inputs)
         ]
-        attributes = {**(function.__kwdefaults__ or {}), **call.node.attributes}
-        results = function(unit, *inputs, **{name: _as_in_onnx(value) for name, value in attributes.items()})
+        results = function(unit, *inputs, **attributes_of(call.node))
         return [np.asarray(each) for each in (results if isinstance(results, tuple) else [results])]
 
 
 def _unit(call: Call[Array]) -> Unit:
     stream = stream_of(call.arithmetic.seed, crc32(call.node.name.encode(errors="replace")))
     return Unit(call.arithmetic, stream, call.constant)
-
-
-def _as_in_onnx(attribute: Any) -> Any:
-    return float(np.float32(attribute)) if isinstance(attribute, float | np.floating) else attribute
 
 
 def _look_up(unit: Unit, table: Table, inputs: Sequence[Array | None]) -> Array:

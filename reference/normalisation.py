@@ -71,6 +71,9 @@ def _batch_normalised(
     if recipe == "stepwise":
         alpha = unit.div(scale, unit.sqrt(unit.add(var, epsilon)))
         return _scaled_and_shifted(unit, unit.sub(x, mean), alpha, bias)
+    if recipe == "textbook":
+        y = unit.div(unit.sub(x, mean), unit.sqrt(unit.add(var, epsilon)))
+        return _scaled_and_shifted(unit, y, scale, bias)
     if recipe == "fused":
         alpha = scale / np.sqrt(var + epsilon)
         return R(unit.fused(x, R(alpha), R(bias - alpha * mean)))
@@ -83,6 +86,14 @@ def _stepwise(unit: Unit, x: Array, gamma: Array | None, beta: Array | None, eps
     deviation = unit.sqrt(unit.add(var, epsilon))
     y = _scaled_and_shifted(unit, unit.div(centred, deviation), gamma, beta)
     return Normalised(y, *map(unit.result, (mean, deviation, unit.div(1, deviation))))
+
+
+def _stashed(unit: Unit, x: Array, gamma: Array | None, beta: Array | None, epsilon: float) -> Normalised:
+    R, (mean, centred, var) = unit.result, _moments(unit, x)
+    deviation = unit.sqrt(unit.add(var, epsilon))
+    inverse = unit.div(1, deviation)
+    y = _scaled_and_shifted(unit, R(unit.mul(centred, inverse)), gamma, None)
+    return Normalised(y if beta is None else R(unit.add(y, beta)), R(mean), R(deviation), R(inverse))
 
 
 def _nnpi(unit: Unit, x: Array, gamma: Array | None, beta: Array | None, epsilon: float) -> Normalised:
@@ -119,7 +130,7 @@ def _glow(unit: Unit, x: Array, gamma: Array | None, beta: Array | None, epsilon
     return Normalised(y, mean, deviation, inverse)
 
 
-_LAYER_RECIPES = {"stepwise": _stepwise, "nnpi": _nnpi, "glow": _glow}
+_LAYER_RECIPES = {"stepwise": _stepwise, "stashed": _stashed, "nnpi": _nnpi, "glow": _glow}
 
 
 def _as_rows(x: Array, axis: int) -> Array:

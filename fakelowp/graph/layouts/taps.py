@@ -38,7 +38,13 @@ def gather_taps(x: np.ndarray, positions: np.ndarray, fill: float) -> np.ndarray
 
 
 def average_counts(sizes: Shape, windows: Windows, count_include_pad: int) -> np.ndarray:
-    """AveragePool's divisors, with shape `windows.counts`. Taps beyond the padding never count."""
+    """AveragePool's divisors, with shape `windows.counts`.
+
+    ONNX's node tests count the taps that ceil_mode puts beyond the padding; torch and ONNX Runtime do
+    not. Plain windows follow torch, whose models have them. Dilated ones, which torch lacks, follow ONNX.
+    """
+    if count_include_pad and max(windows.dilations) > 1:
+        return np.full(windows.counts, prod(windows.kernel))
     counted = np.ones((), bool)
     for axis, coordinate in enumerate(_coordinates(windows)):
         before, after = (windows.before[axis], windows.after[axis]) if count_include_pad else (0, 0)
