@@ -9,6 +9,7 @@ import numpy as np
 
 from fakelowp.errors import Error, Unsupported
 from fakelowp.graph.model import Graph, Node, TensorType
+from fakelowp.graph.precision import is_mixed
 
 DOMAIN = "custom"
 
@@ -72,4 +73,4 @@ def with_baselines(graph: Graph) -> Graph:
             constants[node.outputs[0]] = node.attributes["value"]
         else:
             nodes.append(node)
-    return replace(graph, nodes=tuple(nodes), constants=constants)
+    return replace(graph, nodes=tuple(nodes), constants=constants, mixed=is_mixed(graph))

@@ -42,7 +42,7 @@ def partition(model: Any, backend: str, feeds: Mapping[str, Any] | None = None) 
     for part in partitioner.partition(
         graph.nodes, lambda node: taker.supports(node, graph), lambda offered: taker.review(cut(offered))
     ):
-        name = f"{taker.name}({part.nodes[0].name})"
+        name = f"{taker.definition.name}({part.nodes[0].name})"
         nodes += [taker.node_for(cut(part.nodes), name)] if part.taken else part.nodes
     return _with_nodes(graph, tuple(nodes))
 

@@ -89,7 +89,8 @@ class SubgraphBackend:
         for name in options:
             if name not in definition.options:
                 raise unknown("option", name, [*definition.options, "fallback"], definition.name)
-        self.definition, self.options, self.name = definition, options, definition.name
+        self.definition, self.options = definition, options
+        self.name = ",".join([definition.name, *(f"{key}={value}" for key, value in options.items())])
 
     def supports(self, node: Node, graph: Graph) -> bool:
         with blaming(f"{self.name}, asked about {node},"):
@@ -118,7 +119,7 @@ class SubgraphBackend:
             "body": np.frombuffer(body.to_onnx().SerializeToString(), np.uint8),
             **{f"option.{key}": value for key, value in self.options.items()},
         }
-        node = Node(self.name, tuple(body.inputs), body.outputs, attributes, name, SUBGRAPH_DOMAIN)
+        node = Node(self.definition.name, tuple(body.inputs), body.outputs, attributes, name, SUBGRAPH_DOMAIN)
         _bodies[node] = body
         return node
 

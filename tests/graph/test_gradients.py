@@ -5,7 +5,7 @@ import pytest
 
 from fakelowp.backends import load_backend
 from fakelowp.errors import Unsupported
-from fakelowp.graph import Graph, TensorType
+from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.gradients import differentiable_inputs, gradient_nodes
 from fakelowp.graph.model import single_node
 
@@ -30,28 +30,46 @@ CASES = [
     ("Conv", [(1, 2, 5, 4), (1, 2, 2, 3)], {"strides": (2, 2), "auto_pad": "SAME_LOWER"}),
     ("Conv", [(1, 1, 6), (1, 1, 2)], {"strides": (5,), "pads": (0, 3)}),
     ("LayerNormalization", [(2, 2, 3), (2, 3), (3,)], {"axis": 1}),
+    *(("BatchNormalization", [(3, 2, 2), *[(2,)] * 4], {"training_mode": mode}) for mode in (0, 1)),
+    *(
+        (op, [(2, 3, 4)], {})
+        for op in ("Identity", "Flatten", "Transpose", "ReduceMean", "GlobalAveragePool")
+    ),
+    ("Transpose", [(2, 3, 4)], {"perm": (1, 2, 0)}),
+    *((op, [(2, 3, 2), [-1]], {"keepdims": 0}) for op in ("ReduceSum", "ReduceMean")),
+    ("Reshape", [(2, 3), [3, -1]], {}),
     ("RMSNormalization", [(2, 3), (3,)], {"epsilon": 0.5}),
 ]
 
 
 @pytest.mark.parametrize(("op", "shapes", "attributes"), CASES)
 def test_a_rule_gives_the_slope(op, shapes, attributes):
+    """A list among the shapes is an integer constant."""
     random, exact = np.random.default_rng(0), load_backend("exact")
-    feeds = {f"x{i}": np.asarray(random.standard_normal(shape)) for i, shape in enumerate(shapes)}
+    feeds = {
+        f"x{i}": np.asarray(random.standard_normal(shape))
+        for i, shape in enumerate(shapes)
+        if isinstance(shape, tuple)
+    }
+    integers = {"integers": np.array(each) for each in shapes if isinstance(each, list)}
+    fixed = ("x3", "x4")  # BatchNormalization's statistics
+    feeds |= {name: abs(feeds[name]) for name in fixed if name in feeds}
     if op in ("Sqrt", "Log"):
         feeds["x0"] = abs(feeds["x0"])
-    graph = single_node(op, feeds, **attributes)
-    forward, (node,) = exact.compile(graph), graph.nodes
+    node = Node(op, (*feeds, *integers), ("y",), attributes)
+    graph = Graph((node,), {name: TensorType.of(x) for name, x in feeds.items()}, ("y",), integers)
+    forward, varied = exact.compile(graph), [name for name in feeds if name not in fixed]
     dy = np.asarray(random.standard_normal(forward(feeds)["y"].shape))
-    assert differentiable_inputs(node, graph.types) == list(range(len(feeds)))
+    assert differentiable_inputs(node, graph.types) == list(range(len(varied)))
 
-    names = tuple(f"d{name}" for name in feeds)
+    names = tuple(f"d{name}" for name in varied)
     nodes = gradient_nodes(node, graph.types, "dy", names)
     constants = {each.outputs[0]: each.attributes["value"] for each in nodes if each.op == "Constant"}
     nodes = (node, *(each for each in nodes if each.op != "Constant"))
-    backward = Graph(nodes, {**graph.inputs, "dy": TensorType.of(dy)}, names, constants)
+    backward = Graph(nodes, {**graph.inputs, "dy": TensorType.of(dy)}, names, constants | integers)
     gradients = exact.compile(backward)({**feeds, "dy": dy})
-    for name, x in feeds.items():
+    for name in varied:
+        x = feeds[name]
         step = 1e-6 * random.standard_normal(x.shape)
         above, below = (forward({**feeds, name: np.asarray(x + sign * step)})["y"] for sign in (1, -1))
         assert gradients[f"d{name}"].shape == x.shape

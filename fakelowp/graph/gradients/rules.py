@@ -1,73 +1,16 @@
-"""The backward of built-in operators, written as forward nodes, so that any backend or bound can take it."""
+"""Each rule gives the names of its operator's input gradients, in order. It may stop early, or give ""."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from itertools import count
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from fakelowp.errors import Unsupported
-from fakelowp.graph.inference import static_shape
-from fakelowp.graph.model import Node, TensorType
+from fakelowp.graph.gradients.builder import Backward
 from fakelowp.graph.windows import place_windows
 
-Shape = tuple[int, ...]
 
-
-class _Backward:
-    """Collects the nodes of one backward. Calling it adds a node and gives the name of its output."""
-
-    def __init__(self, node: Node, types: Mapping[str, TensorType], dy: str) -> None:
-        self.node, self.dy, self.nodes = node, dy, list[Node]()
-        self.inputs, self.x, self.y = node.inputs, node.inputs[0], node.outputs[0]
-        self.get = node.attributes.get
-        self._types, self._numbers = types, count()
-
-    def __call__(self, op: str, *inputs: str | float | Sequence[int], **attributes: Any) -> str:
-        names = tuple(each if isinstance(each, str) else self._constant(each) for each in inputs)
-        output = f"{self.y}.backward/{op}_{next(self._numbers)}"
-        self.nodes.append(Node(op, names, (output,), attributes))
-        return output
-
-    def _constant(self, value: float | Sequence[int]) -> str:
-        return self(
-            "Constant", value=np.array(value, self._types[self.x].dtype if np.isscalar(value) else np.int64)
-        )
-
-    def shape(self, name: str) -> Shape:
-        return static_shape(self._types[name]) or ()
-
-    def reshape(self, name: str, shape: Sequence[int]) -> str:
-        return self("Reshape", name, shape, allowzero=1)
-
-    def swap(self, name: str, rank: int, first: int = -2, second: int = -1) -> str:
-        order = list(range(rank))
-        order[first], order[second] = order[second], order[first]
-        return self("Transpose", name, perm=tuple(order))
-
-    def unbroadcast(self, name: str, shape: Shape, wanted: Shape) -> str:
-        """Sums a tensor of `shape` over the axes along which one of the `wanted` shape was broadcast."""
-        padded = (1,) * (len(shape) - len(wanted)) + wanted
-        axes = [axis for axis, size in enumerate(shape) if padded[axis] != size]
-        return self.reshape(self("ReduceSum", name, axes, keepdims=1) if axes else name, wanted)
-
-    def broadcast_back(self, *gradients: str) -> list[str]:
-        """The gradients of an operator that broadcasts its inputs to the output's shape."""
-        return [
-            name and gradient and self.unbroadcast(gradient, self.shape(self.y), self.shape(name))
-            for name, gradient in zip(self.inputs, gradients, strict=False)
-        ]
-
-    def times_dy(self, slope: str | float) -> list[str]:
-        return [self("Mul", self.dy, slope)]
-
-    def above_zero(self, then: str | float, otherwise: str | float) -> str:
-        return self("Where", self("Greater", self.x, 0.0), then, otherwise)
-
-
-def _matmul(b: _Backward) -> list[str]:
+def _matmul(b: Backward) -> list[str]:
     left, right = map(b.shape, b.inputs)
     rows, columns = (1, *left) if len(left) == 1 else left, (*right, 1) if len(right) == 1 else right
     batch = np.broadcast_shapes(rows[:-2], columns[:-2])
@@ -80,7 +23,7 @@ def _matmul(b: _Backward) -> list[str]:
     ]
 
 
-def _gemm(b: _Backward) -> list[str]:
+def _gemm(b: Backward) -> list[str]:
     left, right, alpha = b.x, b.inputs[1], b.get("alpha", 1.0)
     flip_left, flip_right = b.get("transA", 0), b.get("transB", 0)
     d_left = (
@@ -96,7 +39,7 @@ def _gemm(b: _Backward) -> list[str]:
     return [d_left, d_right, *b.broadcast_back("", "", b("Mul", b.dy, b.get("beta", 1.0)))[2:]]
 
 
-def _conv(b: _Backward) -> list[str]:
+def _conv(b: Backward) -> list[str]:
     (batch, channels, *sizes), (maps, _, *kernel) = b.shape(b.x), b.shape(b.inputs[1])
     if not batch * channels * maps:
         return []
@@ -125,7 +68,7 @@ def _conv(b: _Backward) -> list[str]:
     return [dx, dw, b("ReduceSum", b.dy, [0, *spatial], keepdims=0)]
 
 
-def _normalization(b: _Backward) -> list[str]:
+def _normalization(b: Backward) -> list[str]:
     rank = len(b.shape(b.x))
     axes = list(range(b.get("axis", -1) % rank, rank))
 
@@ -142,28 +85,63 @@ def _normalization(b: _Backward) -> list[str]:
     return b.broadcast_back(dx, b("Mul", b.dy, normal), b.dy)
 
 
-def _gaussian(b: _Backward, exponent: float, scale: float) -> str:
+def _batch_normalization(b: Backward) -> list[str]:
+    shape = b.shape(b.x)
+    axes = [0, *range(2, len(shape))]
+    scale, _, centre, variance = (
+        b.reshape(name, (shape[1], *[1] * (len(shape) - 2))) for name in b.inputs[1:]
+    )
+
+    def mean(name: str) -> str:
+        return b("ReduceMean", name, axes, keepdims=1)
+
+    is_training = b.get("training_mode", 0)
+    deviation = b("Sub", b.x, mean(b.x) if is_training else centre)
+    variance = mean(b("Mul", deviation, deviation)) if is_training else variance
+    spread = b("Sqrt", b("Add", variance, b.get("epsilon", 1e-5)))
+    normal = b("Div", deviation, spread)
+    weighted = b("Mul", b.dy, normal)
+    dx = b("Sub", b("Sub", b.dy, mean(b.dy)), b("Mul", normal, mean(weighted))) if is_training else b.dy
+    sums = [b("ReduceSum", name, axes, keepdims=0) for name in (weighted, b.dy)]
+    return [b("Mul", dx, b("Div", scale, spread)), *sums]
+
+
+def _reduction(b: Backward) -> list[str]:
+    shape, dy = b.shape(b.x), b.dy
+    if any(b.inputs[1:]) and not b.get("keepdims", 1):
+        dy = b("Unsqueeze", dy, b.inputs[1])
+    if b.node.op != "ReduceSum" and math.prod(shape):
+        dy = b("Mul", dy, math.prod(b.shape(b.y)) / math.prod(shape))
+    return [b("Expand", dy, shape)]
+
+
+def _transpose(b: Backward) -> list[str]:
+    order = b.get("perm") or range(len(b.shape(b.x)))[::-1]
+    return [b("Transpose", b.dy, perm=tuple(np.argsort(order).tolist()))]
+
+
+def _gaussian(b: Backward, exponent: float, scale: float) -> str:
     return b("Mul", b("Exp", b("Mul", b("Mul", b.x, b.x), exponent)), scale)
 
 
-def _gelu(b: _Backward) -> list[str]:
+def _gelu(b: Backward) -> list[str]:
     if b.get("approximate", "none") != "none":
         raise Unsupported("there is no gradient rule for Gelu with approximate=tanh")
     below = b("Mul", b("Add", b("Erf", b("Mul", b.x, math.sqrt(0.5))), 1.0), 0.5)
     return b.times_dy(b("Add", below, b("Mul", b.x, _gaussian(b, -0.5, 1 / math.sqrt(2 * math.pi)))))
 
 
-def _swish(b: _Backward) -> list[str]:
+def _swish(b: Backward) -> list[str]:
     scaled = b("Mul", b.x, b.get("alpha", 1.0))
     gate = b("Sigmoid", scaled)
     return b.times_dy(b("Mul", gate, b("Add", b("Mul", scaled, b("Sub", 1.0, gate)), 1.0)))
 
 
-def _row_sum(b: _Backward, name: str) -> str:
+def _row_sum(b: Backward, name: str) -> str:
     return b("ReduceSum", name, [b.get("axis", -1)], keepdims=1)
 
 
-_RULES: dict[str, Callable[[_Backward], list[str]]] = {
+RULES: dict[str, Callable[[Backward], list[str]]] = {
     "Add": lambda b: b.broadcast_back(b.dy, b.dy),
     "Sum": lambda b: b.broadcast_back(*[b.dy] * len(b.inputs)),
     "Sub": lambda b: b.broadcast_back(b.dy, b("Neg", b.dy)),
@@ -198,36 +176,10 @@ _RULES: dict[str, Callable[[_Backward], list[str]]] = {
     "Conv": _conv,
     "LayerNormalization": _normalization,
     "RMSNormalization": _normalization,
+    "BatchNormalization": _batch_normalization,
+    "Transpose": _transpose,
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "GlobalAveragePool"), _reduction),
+    **dict.fromkeys(
+        ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda b: [b.reshape(b.dy, b.shape(b.x))]
+    ),
 }
-
-
-def _apply_rule(backward: _Backward) -> list[str]:
-    if backward.node.op not in _RULES:
-        raise Unsupported(f"there is no gradient rule for {backward.node.op}")
-    return _RULES[backward.node.op](backward)
-
-
-def differentiable_inputs(node: Node, types: Mapping[str, TensorType]) -> list[int]:
-    """The positions of the inputs that get a gradient. The types around the node must be known."""
-    pairs = zip(node.inputs, _apply_rule(_Backward(node, types, "dy")), strict=False)
-    return [position for position, pair in enumerate(pairs) if all(pair)]
-
-
-def gradient_nodes(
-    node: Node, types: Mapping[str, TensorType], upstream: str, results: Sequence[str]
-) -> list[Node]:
-    """Nodes that take `upstream`, the gradient of the first output, to `results`, those of the inputs.
-
-    A result of "" is not wanted. Constants come as Constant nodes, for the caller to lift out.
-    """
-    backward = _Backward(node, types, upstream)
-    needed = set(results)
-    for result, gradient in zip(results, _apply_rule(backward), strict=False):
-        if result:
-            backward.nodes.append(Node("Identity", (gradient,), (result,)))
-    kept = []
-    for each in reversed(backward.nodes):
-        if each.outputs[0] in needed:
-            needed.update(each.inputs)
-            kept.append(replace(each, module=node.module))
-    return kept[::-1]

@@ -1,0 +1,148 @@
+"""Any libonnxifi.so as a backend: Glow, or a vendor's library."""
+
+import math
+import os
+import weakref
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fakelowp.backends.onnxifi import abi
+from fakelowp.backends.onnxifi.library import Library
+from fakelowp.backends.onnxifi.payloads import Types, netdef_payload, onnx_payload, types_of
+from fakelowp.backends.onnxifi.programs import NetProgram, run_session, unwritten
+from fakelowp.backends.onnxifi.session import Session
+from fakelowp.backends.protocol import Program
+from fakelowp.backends.runtime import declared_feeds
+from fakelowp.errors import Error, Unsupported, unknown
+from fakelowp.frontends.caffe2 import net_from_graph
+from fakelowp.frontends.caffe2.schema import NetDef, OperatorDef
+from fakelowp.graph import Graph, Node, Tensors
+from fakelowp.graph.model import single_node
+from fakelowp.graph.partition import cutter
+
+_PAYLOADS = ("netdef", "onnx")
+# Glow does not produce the later outputs of these, and Caffe2 does not ask for them.
+_FIRST_OUTPUT_ONLY = ("Concat", "Reshape", "LayerNorm")
+
+
+class Onnxifi:
+    name = "onnxifi"
+
+    def __init__(self, library: str = "", payload: str = "", timeout: str = "0", **flags: str) -> None:
+        for option in flags:
+            if not option.startswith("glow_"):
+                raise unknown(
+                    "option", option, ["library", "payload", "timeout", "glow_FLAG"], "the backend onnxifi"
+                )
+        if payload and payload.lower() not in _PAYLOADS:
+            raise unknown("payload", payload, _PAYLOADS)
+        if not (path := library or os.environ.get("OSS_ONNXIFI_LIB")):
+            raise Error("name the ONNXIFI library: set OSS_ONNXIFI_LIB, or write onnxifi,library=PATH")
+        self._timeout_ms = math.ceil(float(timeout) * 1000)
+        self._library = Library(path)
+        self._library.set_flags(flags)
+        self._answers: weakref.WeakKeyDictionary[Graph, dict[Node, bool]] = weakref.WeakKeyDictionary()
+        self._sends_netdef = payload.lower() != "onnx"
+        self._id = self._library.take_id(self._sends_netdef)
+        weakref.finalize(self, self._library.functions["onnxReleaseBackendID"], self._id)
+        if not payload and not self._library.is_for_netdef(self._id):
+            relu = single_node("Relu", {"x": np.zeros((1, 1), np.float32)})
+            self._sends_netdef = not self._is_compatible(onnx_payload(relu)[0])
+        about = (
+            self._library.info(self._id, each) for each in (abi.NAME, abi.VERSION, abi.VENDOR, abi.DEVICE)
+        )
+        self.versions = {"onnxifi": ", ".join(filter(None, about))}
+        if self._sends_netdef:  # the Caffe2 API looks for these, and else sends a graph
+            self.supports_operator, self.compile_net = self._supports_operator, self._compile_net
+
+    def supports(self, node: Node, graph: Graph) -> bool:
+        if graph not in self._answers:
+            cut = cutter(graph)
+            answers = {each: self._takes(cut([each])) for each in graph.nodes}
+            # Alone, a node lacks the shapes and constants that others compute for it.
+            if len(answers) > 1 and not all(answers.values()) and self._takes(graph):
+                answers = dict.fromkeys(answers, True)
+            self._answers[graph] = answers
+        return self._answers[graph][node]
+
+    def compile(self, graph: Graph) -> Program:
+        computing = _computing(graph)
+        program = self._compile_graph(computing) if computing.outputs else lambda feeds: {}
+
+        def run(feeds: Mapping[str, np.ndarray]) -> Tensors:
+            given = declared_feeds(graph, feeds)
+            tensors = {**graph.constants, **given}
+            results = program(given)
+            return {
+                name: results[name] if name in graph.producers else tensors[name].copy()
+                for name in graph.outputs
+            }
+
+        return run
+
+    def _compile_graph(self, graph: Graph) -> Program:
+        if self._sends_netdef:
+            net, weights = net_from_graph(graph)
+            return self._compile_net(net, graph.inputs, weights, graph.types)
+        payload, weights = onnx_payload(graph)
+        session = Session(
+            self._library, False, payload, [(name, array.copy()) for name, array in weights.items()], 1
+        )
+        return lambda feeds: run_session(
+            session,
+            [(name, feeds[name].copy()) for name in graph.inputs],
+            [(name, unwritten(name, graph.types)) for name in graph.outputs],
+            self._timeout_ms,
+        )
+
+    def _takes(self, graph: Graph) -> bool:
+        graph = _computing(graph)
+        try:
+            if not self._sends_netdef:
+                return self._is_compatible(onnx_payload(graph)[0])
+            net, weights = net_from_graph(graph)
+            types = {**graph.types, **types_of(weights)}
+            return self._is_compatible(netdef_payload(net, types, weights, weights, is_query=True))
+        except Unsupported:
+            return False
+
+    def _is_compatible(self, payload: bytes) -> bool:
+        return bool(
+            self._library.functions["onnxGetBackendCompatibility"](self._id, len(payload), payload)
+            == abi.SUCCESS
+        )
+
+    def _supports_operator(self, operator: Any, types: Types, weights: Collection[str]) -> bool:
+        operator = OperatorDef.FromString(operator) if isinstance(operator, bytes) else operator  # type: ignore[attr-defined]
+        outputs = operator.output[: 1 if operator.type in _FIRST_OUTPUT_ONLY else None]
+        net = NetDef(op=[operator], external_input=dict.fromkeys(operator.input), external_output=outputs)
+        values = dict(weights) if isinstance(weights, Mapping) else {}
+        try:
+            return self._is_compatible(
+                netdef_payload(net, {**types_of(values), **types}, weights, values, is_query=True)
+            )
+        except Unsupported:
+            return False
+
+    def _compile_net(
+        self,
+        net: Any,
+        inputs: Types,
+        weights: Tensors,
+        outputs: Types,
+        max_seq_size: int = 1,
+        timeout_ms: int = 0,
+    ) -> Program:
+        net = NetDef.FromString(net) if isinstance(net, bytes) else net  # type: ignore[attr-defined]
+        open = partial(Session, self._library, True, max_seq_size=max_seq_size)
+        return NetProgram(open, net, inputs, weights, outputs, timeout_ms or self._timeout_ms)
+
+
+def _computing(graph: Graph) -> Graph:
+    """Without the outputs that are merely inputs or constants, since Glow refuses a name that is both."""
+    outputs = tuple(dict.fromkeys(name for name in graph.outputs if name in graph.producers))
+    return graph if outputs == graph.outputs else replace(graph, outputs=outputs)

@@ -1,0 +1,183 @@
+import ctypes
+import gc
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from numpy.testing import assert_array_equal
+
+import fakelowp
+from fakelowp.backends import load_backend
+from fakelowp.backends.onnxifi import Onnxifi
+from fakelowp.checking import Verdict, examine
+from fakelowp.cli import main
+from fakelowp.errors import BackendFailure, CompileFailure, Hang
+from fakelowp.frontends.caffe2.arguments import make_operator
+from fakelowp.frontends.caffe2.schema import NetDef
+from fakelowp.graph import Graph, Node, TensorType
+from fakelowp.graph.model import single_node
+from tests.library.building import build, build_text
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.standard_normal((3, 4)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    """Builds toy.c with the given macros."""
+    folder = tmp_path_factory.mktemp("onnxifi")
+
+    @cache
+    def built(*macros):
+        flags = ["-pthread", *(f"-D{macro}" for macro in macros)]
+        return str(build(Path(__file__).with_name("toy.c"), folder / f"toy{''.join(macros)}.so", *flags))
+
+    return built
+
+
+def variable(path, name):
+    return ctypes.c_int.in_dll(ctypes.CDLL(path), name).value
+
+
+def net(dtype=np.float32):
+    """Its inputs and outputs are in no natural order, since the library binds them by position."""
+    nodes = (
+        Node("MatMul", ("x", "w"), ("product",)),
+        Node("Add", ("product", "z"), ("sum",)),
+        Node("Relu", ("sum",), ("y",)),
+    )
+    feeds = {"z": X[::-1].astype(dtype), "x": X.astype(dtype)}
+    inputs = {name: TensorType.of(array) for name, array in feeds.items()}
+    return Graph(nodes, inputs, ("y", "x", "product"), {"w": (X.T @ X).astype(dtype)}), feeds
+
+
+def run_one(backend, op):
+    return backend.compile(single_node(op, {"x": X}))({"x": X})["y"]
+
+
+@pytest.mark.parametrize("macros", [(), ("PLAIN",)])
+@pytest.mark.parametrize("payload", ["netdef", "onnx"])
+@pytest.mark.parametrize(("dtype", "profile"), [(np.float32, "fp32,fma=false"), (np.float16, "fp16-acc32")])
+def test_it_computes_and_releases_all_that_it_made(toy, macros, payload, dtype, profile):
+    (graph, feeds), path = net(dtype), toy(*macros)
+    gc.collect()
+    handles, backend = variable(path, "live_handles"), Onnxifi(path, payload, timeout="20")
+    assert all(backend.supports(node, graph) for node in graph.nodes)
+    program = backend.compile(graph)
+    for scale in (1, -2):
+        scaled = {name: array * scale for name, array in feeds.items()}
+        results = program(scaled)
+        for name, wanted in fakelowp.run(graph, scaled, f"reference:{profile}").items():
+            assert_array_equal(results[name], wanted, strict=True)
+    del backend, program
+    gc.collect()
+    assert variable(path, "live_handles") == handles
+
+
+def test_the_payload_and_the_id_suit_the_library(toy):
+    chosen = {
+        "Toy, Toy Caffe2": Onnxifi(toy()),
+        "Toy, Toy Onnx": Onnxifi(toy(), "onnx"),
+    }
+    assert [backend.versions["onnxifi"] for backend in chosen.values()] == list(chosen)
+    assert_array_equal(run_one(Onnxifi(toy("ONNX_ONLY")), "Relu"), np.maximum(X, 0))
+
+
+def test_the_library_says_what_it_supports(toy):
+    backend, feeds = Onnxifi(toy()), {"x": X, "w": X, "b": X[:, 0]}
+    fed = single_node("Gemm", feeds, transB=1)
+    weighted = Graph(fed.nodes, {"x": TensorType.of(X)}, ("y",), {"w": X, "b": X[:, 0]})
+    others = [single_node("Tanh", {"x": X}), single_node("Relu", {"x": X.astype(bool)})]
+    assert [backend.supports(each.nodes[0], each) for each in (weighted, fed, *others)] == [True] + [
+        False
+    ] * 3
+    assert_array_equal(
+        backend.compile(weighted)({"x": X})["y"], fakelowp.run(fed, feeds, "reference:fp32,fma=false")["y"]
+    )
+
+
+def test_int8_blobs_cross_in_both_directions(toy):
+    backend, codes = Onnxifi(toy()), TensorType(np.dtype(np.uint8), X.shape)
+    blob = {
+        "q": codes,
+        "q.scale": TensorType(X.dtype, ()),
+        "q.zero_point": TensorType(np.dtype(np.int32), ()),
+    }
+    quantize = make_operator("Int8Quantize", ["x"], ["q"], Y_scale=0.25, Y_zero_point=100)
+    assert backend.supports_operator(quantize, {"x": TensorType.of(X), **blob}, {})
+    first = NetDef(op=[quantize], external_input=["x"], external_output=["q"])
+    quantized = backend.compile_net(first, {"x": TensorType.of(X)}, {}, blob, 7, 5000)({"x": X})
+    assert_array_equal(quantized["q"], np.rint(X * 4 + 100).astype(np.uint8), strict=True)
+    assert (quantized["q.scale"], quantized["q.zero_point"]) == (0.25, 100)
+    assert (variable(toy(), "last_sequence_length"), variable(toy(), "last_timeout")) == (7, 5000)
+
+    second = NetDef(
+        op=[make_operator("Int8Dequantize", ["q"], ["y"])], external_input=["q"], external_output=["y"]
+    )
+    program = backend.compile_net(second.SerializeToString(), blob, {}, {"y": TensorType.of(X)})
+    assert_array_equal(program(quantized)["y"], np.rint(X * 4) / 4)
+    assert_array_equal(program({**quantized, "q.scale": np.float32(1)})["y"], np.rint(X * 4))
+
+
+@pytest.mark.parametrize("macros", [(), ("PLAIN",)])
+def test_failures_are_told_apart(toy, macros):
+    backend = Onnxifi(toy(*macros), timeout="0.2")
+    with pytest.raises(CompileFailure, match=r"onnxInitGraph returned invalid model \(0x105\)"):
+        run_one(backend, "Exp")
+    with pytest.raises(fakelowp.Unsupported, match="unsupported operator"):
+        run_one(backend, "Tanh")
+    with pytest.raises(Hang, match="after 200 ms"):
+        run_one(backend, "Cos")
+    with pytest.raises(BackendFailure, match="internal error" + ("" if macros else ".*has no sine")):
+        run_one(Onnxifi(toy(*macros)), "Sin")
+
+
+def test_an_abort_in_the_compiler_is_a_finding_and_the_backend_goes_on(toy, monkeypatch):
+    monkeypatch.setenv("OSS_ONNXIFI_LIB", toy())
+    feeds = {"x": X}
+    crashed = examine(single_node("Log", feeds), feeds, "onnxifi", "exact")
+    assert crashed.verdict == Verdict.CRASH and "cannot lower Log" in crashed.stderr
+    assert examine(*net(), "onnxifi", "exact").verdict == Verdict.PASS
+
+
+def test_a_sweep_runs_on_it(toy, tmp_path):
+    arguments = [
+        "sweep",
+        "Relu",
+        "FC",
+        f"--backend=onnxifi,library={toy()},isolate=false",
+        f"--out={tmp_path}",
+    ]
+    result = CliRunner().invoke(main, [*arguments, "--examples=20", "--seed=0"])
+    assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("macro", ["GFLAGS", "THROUGH_OPTIONS"])
+def test_glow_flags_reach_the_library(toy, macro):
+    backend = load_backend(f"onnxifi,library={toy(macro)},glow_global_fp16=1,isolate=false")
+    assert_array_equal(run_one(backend, "Relu"), np.maximum(X, 0).astype(np.float16))
+
+
+def test_what_caffe2_would_trip_over_is_pointed_out(toy):
+    with pytest.warns(UserWarning, match="no way to set glow_global_fp16"):
+        Onnxifi(toy("PLAIN"), glow_global_fp16="1")
+    with pytest.warns(UserWarning, match="onnxGetCurrentBatchSize"):
+        assert_array_equal(run_one(Onnxifi(toy("NO_BATCH_SIZE")), "Relu"), np.maximum(X, 0))
+
+
+def test_bad_options_get_a_message(toy, tmp_path, monkeypatch):
+    monkeypatch.delenv("OSS_ONNXIFI_LIB", raising=False)
+    incomplete = build_text("int onnxGetBackendIDs(void) { return 0; }", tmp_path / "incomplete.so")
+    mistakes = {
+        "set OSS_ONNXIFI_LIB": {},
+        "No such file": {"library": "libmissing.so"},
+        "lacks onnxReleaseBackendID": {"library": str(incomplete)},
+        "did you mean 'onnx'": {"library": toy(), "payload": "onxx"},
+        "did you mean 'payload'": {"library": toy(), "paylod": "onnx"},
+        "no flag glow_fp16": {"library": toy("GFLAGS"), "glow_fp16": "1"},
+    }
+    for message, options in mistakes.items():
+        with pytest.raises(fakelowp.Error, match=message):
+            Onnxifi(**options)
