@@ -1,0 +1,5 @@
+"""The `bound` criterion: the values that the claimed precisions allow. docs/bound.md derives them."""
+
+from fakelowp.comparison.bound.judgement import Judgement, judge
+
+__all__ = ["Judgement", "judge"]

@@ -1,0 +1,193 @@
+"""The precisions that a device claims for one node, and the errors that they allow."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fakelowp.comparison.bound.intervals import (
+    ANYTHING,
+    MINUS_INFINITY,
+    NAN,
+    PLUS_INFINITY,
+    ZERO,
+    Array,
+    Interval,
+    also,
+    between,
+    exactly,
+)
+from fakelowp.profiles import Arithmetic, Format, Rounding
+from fakelowp.profiles.formats import FP32, FP64
+from fakelowp.reference import round_to
+
+# Covers the float64 arithmetic in which the bound itself is computed.
+_OWN_UNIT = 2.0**-51
+# A vectorised math library's error, in fp32 roundings.
+_LIBRARY_ROUNDINGS = 8
+
+_ROUNDING_INSIDE = ("Attention", "Einsum", "Int8Swish", "TanhInt8Quantize", "LayerNormInt8Quantize")
+_RECIPE_KNOBS = {
+    "Sum": "sum",
+    "BatchNormalization": "batch_norm",
+    "LayerNormalization": "layer_norm",
+    "LayerNorm": "layer_norm",
+    "LayerNormInt8Quantize": "layer_norm",
+    "Softmax": "softmax",
+    "Attention": "softmax",
+    "Swish": "swish",
+    "Logit": "logit",
+    "Int8Quantize": "int8",
+    "Int8Swish": "int8",
+    "TanhInt8Quantize": "int8",
+    "SparseLengthsReduce": "sparse_lengths",
+}
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Calling it on an interval allows for roundings that may or may not happen."""
+
+    rounding: Rounding
+
+    @property
+    def largest(self) -> float:
+        return self.rounding.format.largest
+
+    @property
+    def nearest(self) -> bool:
+        return self.rounding.mode.startswith("nearest")
+
+    @cached_property
+    def unit(self) -> float:
+        """The largest relative error of one rounding."""
+        return 2.0 ** -(self.rounding.format.mantissa_bits + self.nearest) + _OWN_UNIT
+
+    @cached_property
+    def tiny(self) -> float:
+        """The largest absolute error of one underflow."""
+        format = self.rounding.format
+        if self.rounding.subnormals != "keep":
+            return format.smallest_normal
+        return format.smallest / 2 if self.nearest and format != FP64 else format.smallest
+
+    @property
+    def saturates(self) -> bool:
+        rounding = self.rounding
+        return rounding.overflow == "saturate" or rounding.format.specials == "finite" or not self.nearest
+
+    def __call__(self, x: Interval, times: ArrayLike = 1) -> Interval:
+        """Allows for rounding any value of about this size, so the exact formula does not matter."""
+        growth, tiny = np.power(1 + self.unit, times), np.multiply(self.tiny, times)
+
+        def lowered(end: Array) -> Array:
+            shrunk = np.maximum(np.where(np.isinf(end), end, end * (2 - growth) - tiny), 0)
+            return np.where(end > 0, shrunk, np.where(end < 0, end * growth - tiny, end))
+
+        return self._with_specials(between(lowered(x.lower), -lowered(-x.upper), x.flags, x.scale))
+
+    def storing(self, x: Interval) -> Interval:
+        """Allows for rounding these very values. Rounding is monotonic, so their ends tell all."""
+        format = self.rounding.format
+        modes = (self.rounding.mode,) * 2 if self.nearest else ("down", "up")
+        ends = []
+        for end, mode in zip((x.lower, x.upper), modes, strict=True):
+            stored = round_to(
+                end, Rounding(format, mode, "keep", "inf" if format.specials == "ieee" else "saturate")
+            )
+            ends.append(np.where(np.abs(end) > self.largest, end, stored))
+        near = x.unless_empty(
+            between(np.minimum(x.lower, ends[0]), np.maximum(x.upper, ends[1]), x.flags, x.scale)
+        )
+        if self.rounding.subnormals != "keep":
+            near = also(near, ~x.empty & (x.least < format.smallest_normal), ZERO)
+        # Values between the largest and the threshold of overflow come down to the largest.
+        barely = (x.least > self.largest) & (x.least <= self.largest * (1 + self.unit))
+        return self._with_specials(also(near, barely, x.limited(-self.largest, self.largest)))
+
+    def _with_specials(self, x: Interval) -> Interval:
+        if (x.most > self.largest).any():
+            x = x.flagged(self.overflows(x.upper, -x.lower))
+        if self.saturates and (beyond := (x.most > self.largest) | (x.flags & ~NAN != 0)).any():
+            x = also(x, beyond, x.limited(-self.largest, self.largest))
+        if self.rounding.subnormals == "flush_unsigned_and_nan":
+            x = also(x, x.nan, ANYTHING)
+        return x
+
+    def overflows(self, upward: Array, downward: Array) -> Array:
+        """The flags for values that reach this far in each direction."""
+        format = self.rounding.format
+        half_step = 2.0 ** (format.max_exponent - format.mantissa_bits - 1) * self.nearest
+        limit = max(self.largest + half_step, np.nextafter(self.largest, np.inf))
+        flags = PLUS_INFINITY * (upward >= limit) | MINUS_INFINITY * (downward >= limit)
+        return flags if format.specials == "ieee" else flags | NAN * (flags != 0)
+
+
+@dataclass(frozen=True)
+class Claim:
+    arithmetic: Arithmetic
+    step: Precision  # of the elementwise intermediates of an operator
+    inner: Precision  # of library functions, and of statistics and their terms
+    accumulator: Precision
+    product: Precision | None
+    one_pass_variance: bool = False
+    follows: bool = False  # an operand was computed, so a compiler may have merged the two nodes
+
+    @property
+    def wide(self) -> Precision:
+        return Precision(self.arithmetic.for_wide_steps)
+
+    @property
+    def result(self) -> Precision:
+        return Precision(self.arithmetic.for_results)
+
+    @cached_property
+    def input(self) -> Precision:
+        """Saturating, if any input does."""
+        rounding = self.arithmetic.for_input()
+        if "saturate" in (self.arithmetic.constant_overflow, self.arithmetic.broadcast_overflow):
+            rounding = replace(rounding, overflow="saturate")
+        return Precision(rounding)
+
+    def scalar(self, value: ArrayLike) -> Interval:
+        return self.step(exactly(value))
+
+    def library(self, y: Interval, absolute: bool = False) -> Interval:
+        """A library function's result. Those of size 1 are often accurate only in absolute terms."""
+        y = self.inner(self.wide(y, _LIBRARY_ROUNDINGS))
+        floor = self.arithmetic.for_wide_steps.format.smallest_normal
+        if absolute:
+            return y.widened(_LIBRARY_ROUNDINGS * self.wide.unit + 2 * self.inner.unit)
+        return also(y, ~y.empty & (y.least < floor), ZERO)
+
+
+@lru_cache(maxsize=256)
+def default_claim(format: Format) -> Claim:
+    """The graph's own type, with fp32 for sums, statistics and library functions."""
+    arithmetic = Arithmetic(format=format, accumulator=FP64 if format == FP64 else FP32)
+    wide = Precision(arithmetic.for_wide_steps)
+    return Claim(arithmetic, Precision(arithmetic.for_results), wide, wide, None)
+
+
+def profile_claim(op: str, arithmetic: Arithmetic) -> Claim:
+    """A named recipe rounds to `format` inside the operator, whatever `steps` and `accumulator` say."""
+    knob = _RECIPE_KNOBS.get(op, "")
+    recipe = getattr(arithmetic, knob, "stepwise")
+    narrow, step = Precision(arithmetic.for_results), Precision(arithmetic.for_steps)
+    sums = arithmetic.for_block_totals if arithmetic.for_sums.subnormals == "keep" else arithmetic.for_sums
+    products = arithmetic.for_products
+    claim = Claim(arithmetic, step, step, Precision(sums), Precision(products) if products else None)
+    if knob in ("layer_norm", "sparse_lengths") and recipe not in ("stepwise", "stashed"):
+        return Claim(arithmetic, narrow, narrow, narrow, narrow, one_pass_variance=True)
+    if (
+        recipe not in ("stepwise", "textbook")
+        or op in _ROUNDING_INSIDE
+        or _rounds_before_bias(op, arithmetic)
+    ):
+        return replace(claim, step=narrow)
+    return claim
+
+
+def _rounds_before_bias(op: str, arithmetic: Arithmetic) -> bool:
+    return op in ("Gemm", "Conv", "ConvTranspose") and arithmetic.bias == "after_rounding"

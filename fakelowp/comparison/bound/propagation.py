@@ -1,0 +1,165 @@
+"""Carries intervals through a graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fakelowp.backends.builtin import Exact
+from fakelowp.comparison.bound import (  # noqa: F401 (importing a family registers its rules)
+    activations,
+    elementwise,
+    normalisation,
+    products,
+    quantised,
+    reductions,
+    windows,
+)
+from fakelowp.comparison.bound.claims import Claim, Precision, default_claim, profile_claim
+from fakelowp.comparison.bound.discrete import Value, as_interval, certain, evaluate, to_integers
+from fakelowp.comparison.bound.intervals import ANYTHING, Array, Interval, also, between, exactly, hull
+from fakelowp.comparison.bound.rules import AS_ARRAYS, RULES
+from fakelowp.comparison.bound.tables import table_range
+from fakelowp.errors import Unsupported
+from fakelowp.graph import Graph, Node, TensorType
+from fakelowp.graph.movement import MOVES
+from fakelowp.graph.precision import declared_format, made_dtype
+from fakelowp.graph.rewrites import rewrite
+from fakelowp.graph.walk import Walk
+from fakelowp.operators import OWN, PREPARING
+from fakelowp.profiles import Format, Profile, Rounding, load_builtin
+from fakelowp.profiles.formats import format_of
+from fakelowp.reference import ReferenceEngine
+from fakelowp.reference.registry import attributes_of
+
+# A compiler may fold one of these into the constant weights of the node before it.
+_SCALINGS = ("BatchNormalization", "Mul", "Div")
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization")
+_FOLDING_ROUNDINGS = 4
+
+
+class Propagation:
+    """The set of values that each tensor of a graph may legitimately hold, for these feeds."""
+
+    def __init__(self, graph: Graph, feeds: Mapping[str, Array], profile: Profile | None) -> None:
+        self._graph = graph = rewrite(graph, profile) if profile else graph
+        for node in graph.nodes:
+            if node.domain or node.op in PREPARING:
+                raise Unsupported(f"the bound criterion cannot work out the error of {node}")
+        self._claimed = Walk(graph, profile, ReferenceEngine()) if profile else None
+        self._values: dict[str, Value] = {**graph.constants, **feeds}
+        self._formats = {name: format_of(array.dtype) for name, array in {**graph.constants, **feeds}.items()}
+        for name, type in graph.inputs.items():
+            if self._formats.get(name) and type.dtype is not None:
+                self._formats[name] = format_of(type.dtype) or self._formats[name]
+        self._scaled = {name for node in graph.nodes if node.op in _SCALINGS for name in node.inputs}
+        # An exact run checks the graph, and gives the shapes of results about which nothing is known.
+        self._types: dict[str, TensorType] = {}
+        Exact().compile(graph)(
+            feeds, lambda node, name, array: self._types.update({name: TensorType.of(array)})
+        )
+
+    def run(self, observed: Mapping[str, Array]) -> dict[str, Interval]:
+        """The outputs' intervals. Nodes that read an observed tensor start again from its values."""
+        graph, values, unread = self._graph, self._values, dict(self._graph.uses)
+        found = {name: self._given(name) for name in graph.outputs if name in values}
+        for node in graph.nodes:
+            for name, value in zip(node.outputs, self._node(node), strict=False):
+                values[name] = value
+                if name in graph.outputs:
+                    found[name] = as_interval(value)
+                    if name in observed and unread[name] > 1 and observed[name].shape == value.shape:
+                        values[name] = _before_storing(observed[name])
+            for name in filter(None, node.inputs):
+                unread[name] -= 1
+                if not unread[name]:
+                    del values[name]
+        return found
+
+    def _given(self, name: str) -> Interval:
+        x, format = as_interval(self._values[name]), self._formats[name]
+        return self._claim(Node("Identity", (), ()), format).input.storing(x) if format else x
+
+    def _claim(self, node: Node, declared: Format) -> Claim:
+        if self._claimed:
+            claim = profile_claim(node.op, self._claimed.arithmetic(node, declared))
+        elif node.pinned:
+            claim = profile_claim(node.op, load_builtin(node.pinned).arithmetic(node.op))
+        else:
+            claim = default_claim(declared)
+        return replace(claim, follows=any(name in self._graph.producers for name in node.inputs))
+
+    def _node(self, node: Node) -> Sequence[Value]:
+        formats = [self._formats.get(name) for name in node.inputs]
+        declared = declared_format(node, formats)
+        claim, made = self._claim(node, declared), made_dtype(node)
+        target = formats[1] if node.op == "CastLike" else declared if made is None else format_of(made)
+        for name in filter(None, node.outputs):
+            dtype = self._types[name].dtype
+            self._formats[name] = target if dtype is not None and format_of(dtype) else None
+
+        computes = node.op in RULES and (bool(formats[0]) or node.op in OWN)
+        kept = AS_ARRAYS[node.op] if computes else ()
+        inputs = [
+            self._input(node, claim, at, at in kept) if name else None for at, name in enumerate(node.inputs)
+        ]
+        if node.op in ("Cast", "CastLike"):
+            return [self._cast(node, self._input(node, claim, 0, False), target)]
+        results = self._compute(node, claim, inputs) if computes else evaluate(node, inputs)
+        if results is None:
+            return [self._anything(name) for name in node.outputs]
+        rounds = computes or node.op not in MOVES or not any(formats)
+        return [
+            claim.result.storing(as_interval(value)) if rounds and self._formats.get(name) else value
+            for name, value in zip(node.outputs, results, strict=False)
+        ]
+
+    def _input(self, node: Node, claim: Claim, position: int, as_stored: bool) -> Value:
+        name = node.inputs[position]
+        value = self._values[name]
+        if as_stored or not self._formats[name]:
+            return value
+        x = claim.input.storing(as_interval(value))
+        weight = node.op in _WEIGHTED and position in (1, 2) and name in self._graph.constant_names
+        return claim.result(x, _FOLDING_ROUNDINGS) if weight and node.outputs[0] in self._scaled else x
+
+    def _compute(self, node: Node, claim: Claim, given: list[Value | None]) -> Sequence[Interval] | None:
+        inputs: list[Value | None] = []
+        for position, value in enumerate(given):
+            is_mask = node.op == "Attention" and position == 3 and not self._formats.get(node.inputs[3])
+            if value is None or not (position in AS_ARRAYS[node.op] or is_mask):
+                inputs.append(None if value is None else as_interval(value))
+            elif (array := certain(value)) is not None:
+                inputs.append(array)
+            else:
+                return None
+        results = RULES[node.op](claim, *inputs, **attributes_of(node))
+        if claim.arithmetic.table and isinstance(inputs[0], Interval):
+            results = hull(results, table_range(claim.arithmetic.table, inputs[0]))
+        return results if isinstance(results, tuple) else [results]
+
+    def _cast(self, node: Node, value: Value, target: Format | None) -> Value:
+        if target:
+            rounding = self._claim(node, target).arithmetic.for_input()
+            if target.dtype is not None and target.dtype.itemsize == 1 and node.attributes.get("saturate", 1):
+                rounding = replace(rounding, overflow="saturate")
+            return Precision(rounding).storing(as_interval(value))
+        dtype = np.dtype(self._types[node.outputs[0]].dtype)
+        if not isinstance(value, Interval):
+            return value.astype(dtype)
+        whole = to_integers(value, dtype)
+        return whole if (array := certain(whole)) is None else array.astype(dtype)
+
+    def _anything(self, name: str) -> Interval:
+        shape = self._types[name].shape if name else ()
+        return ANYTHING.map(lambda field: np.full(shape, field))
+
+
+def _before_storing(array: Array) -> Value:
+    """What a device may have held, and used, when it stored these values."""
+    format = format_of(array.dtype)
+    if not format:
+        return array
+    x, stored = exactly(array), Precision(Rounding(format))
+    x = x.widened(stored.unit * x.most + stored.tiny)
+    return also(x, np.isinf(x.most), between(*np.sort([x.lower, np.sign(x.lower) * format.largest], axis=0)))
