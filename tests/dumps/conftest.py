@@ -1,0 +1,1 @@
+from tests.checking.conftest import dump_dir  # noqa: F401
