@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from fakelowp.strategies.builders import (
     reductions,
     windows,
 )
+from fakelowp.strategies.builders.caffe2_names import caffe2_builders
 from fakelowp.strategies.builders.graphs import RandomGraphs
 from fakelowp.strategies.case import Blueprint, Case
 from fakelowp.strategies.sketch import Builder, Choose, Layer, Sketch
@@ -29,12 +31,14 @@ from fakelowp.strategies.values import EXHAUSTIVE, REGIMES
 _MODULES = (elementwise, reductions, products, windows, normalization, quantized, embeddings, movement, nets)
 BUILDERS: dict[str, Builder] = {name: each for module in _MODULES for name, each in module.BUILDERS.items()}
 BUILDERS["Graph"] = RandomGraphs(BUILDERS)
+BUILDERS |= caffe2_builders(BUILDERS)
 
 NETS = (*nets.BUILDERS, "Graph")
 # What a sweep covers when no operator is named. The other names are special cases or parts of these.
 DEFAULT = (*COMPUTING, *NETS)
 
-_EXHAUSTIVE_EVERY = 100
+_EXHAUSTIVE_AT, _EXHAUSTIVE_EVERY = 10, 100
+_GOLDEN_RATIO = 1.618033988749895
 
 
 def operators() -> list[str]:
@@ -74,8 +78,11 @@ def float_dtype(given: Any) -> np.dtype:
     return dtype
 
 
-def build(blueprint: Blueprint, choose: Choose = lambda options: options[0]) -> Case:
-    sketch = Sketch(blueprint, choose, regimes_of(blueprint.operator))
+def build(
+    blueprint: Blueprint, choose: Choose = itemgetter(0), choose_main_size: Choose | None = None
+) -> Case:
+    """By default, whatever the blueprint leaves open is as simple as can be."""
+    sketch = Sketch(blueprint, regimes_of(blueprint.operator), choose, choose_main_size or choose)
     BUILDERS[blueprint.operator](sketch)
     return sketch.finish()
 
@@ -92,9 +99,15 @@ def case_at(
     """The case that a sweep with this seed runs as the operator's example number `index`, from 0."""
     operator = operator if operator in BUILDERS else canonical(operator)
     if regime is None:  # taking turns, so that even a short sweep meets them all
-        exhaustive = index % _EXHAUSTIVE_EVERY == len(REGIMES) and EXHAUSTIVE in regimes_of(operator)
+        exhaustive = index % _EXHAUSTIVE_EVERY == _EXHAUSTIVE_AT and EXHAUSTIVE in regimes_of(operator)
         regime = EXHAUSTIVE if exhaustive else REGIMES[(index + 1) % len(REGIMES)]
     # Of Python's generator, only random() is promised to give the same numbers in every release.
     uniform = random.Random(f"{operator} {seed} {index}").random
-    blueprint = open_blueprint(operator, format, dtype, regime)
-    return build(blueprint, lambda options: options[int(uniform() * len(options))])
+    # Steps of the golden ratio take each regime through all sizes, with none of the long gaps of chance.
+    lap, turn = divmod(index, len(REGIMES))
+    spot = (random.Random(f"{operator} {seed}").random() + lap * _GOLDEN_RATIO + turn * 5 / len(REGIMES)) % 1
+    return build(
+        open_blueprint(operator, format, dtype, regime),
+        lambda options: options[int(uniform() * len(options))],
+        lambda sizes: sizes[int(spot * len(sizes))],
+    )

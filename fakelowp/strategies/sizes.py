@@ -10,15 +10,19 @@ _BLOCKS = (95, 96, 97, 98, 127, 128, 129, 130, 191, 255, 256, 257, 300)
 _LONG = (511, 512, 513, 1023, 1025, 2049, 3000, 4097)
 
 
+_TABLES = {
+    "any": _TINY * 24 + _VECTORS * 2 + _BLOCKS[4:8],
+    "main": _TINY * 18 + _VECTORS * 8 + _BLOCKS * 3 + _LONG,
+    "long": _TINY * 2 + _VECTORS * 2 + _BLOCKS * 5 + _LONG * 3 + _LONG[-3:] * 6,
+}
+
+
 @lru_cache(maxsize=4096)
-def likely_sizes(least: int, most: int, main: bool) -> tuple[int, ...]:
-    """Sizes, simplest first, each as often as it should be drawn. A `main` axis is more often long."""
-    if main:
-        sizes = _TINY * 9 + _VECTORS * 4 + _BLOCKS * 2 + _LONG
-    else:
-        sizes = _TINY * 24 + _VECTORS * 2 + _BLOCKS[4:8]
-    allowed = sorted(size for size in sizes if least <= size <= most) or [max(least, 1)]
-    return (*allowed, *[0] * (len(allowed) // 60 + 1 if least == 0 else 0))
+def likely_sizes(least: int, most: int, axis: str) -> tuple[int, ...]:
+    """Sizes, simplest first, each as often as it should be drawn for this kind of axis."""
+    allowed = sorted(size for size in _TABLES[axis] if least <= size <= most) or [max(least, 1)]
+    empties = len(allowed) // (50 if axis == "any" else 18) + 1 if least == 0 else 0
+    return (*allowed, *[0] * empties)
 
 
 SIZE_CLASSES = {"empty": 0, "1-9": 9, "10-65": 65, "66-300": 300, "301-4100": LONGEST, "over 4100": 2**63}

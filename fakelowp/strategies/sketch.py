@@ -17,7 +17,7 @@ from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.profiles.formats import BF16, FP16
 from fakelowp.strategies.case import Blueprint, Case
 from fakelowp.strategies.sizes import LONGEST, likely_sizes
-from fakelowp.strategies.values import EXHAUSTIVE, PATTERNS, REGIMES, Shape, draw_values
+from fakelowp.strategies.values import EXHAUSTIVE, FOR_LONG_SUMS, PATTERNS, Role, Shape, draw_values
 
 Option = TypeVar("Option")
 Choose = Callable[[Sequence[Any]], Any]
@@ -41,8 +41,10 @@ class Tensor(NamedTuple):
 class Sketch:
     """A case being drawn. Options are listed simplest first, and repeated to make them likelier."""
 
-    def __init__(self, blueprint: Blueprint, choose: Choose, regimes: Sequence[str] = REGIMES) -> None:
-        self._given, self._choose = blueprint, choose
+    def __init__(
+        self, blueprint: Blueprint, regimes: Sequence[str], choose: Choose, choose_main_size: Choose
+    ) -> None:
+        self._given, self._choose, self._choose_main_size = blueprint, choose, choose_main_size
         self._choices: dict[str, Any] = {}
         self._options: dict[str, Sequence[Any]] = {}
         self._arrays: Tensors = {}
@@ -53,6 +55,7 @@ class Sketch:
         self.nodes: list[Node] = []
         self.floats: list[Tensor] = []  # the inputs and results that later nodes may read again
         self.exposed: list[str] = []  # outputs of the graph, although a node reads them
+        self.pinned = ""  # the arithmetic of every node, as for a fake operator
         self.format = blueprint.format
         self.regime = self.pick("regime", regimes)
         self._seed = self._decide("seed", range(2**32), range(2**32))
@@ -61,10 +64,12 @@ class Sketch:
         if blueprint.dtype is None and self.format in (FP16, BF16) and self.rarely("stored narrow", 12):
             self.dtype = np.dtype(self.format.dtype)
 
-    def _decide(self, label: str, allowed: Sequence[Option], likely: Sequence[Option]) -> Option:
+    def _decide(
+        self, label: str, allowed: Sequence[Option], likely: Sequence[Option], main: bool = False
+    ) -> Option:
         label = self._scope + label
-        given = self._given.choices
-        value = given[label] if label in given and given[label] in allowed else self._choose(likely)
+        given, choose = self._given.choices, self._choose_main_size if main else self._choose
+        value = given[label] if label in given and given[label] in allowed else choose(likely)
         self._choices[label], self._options[label] = value, allowed
         return value
 
@@ -83,7 +88,8 @@ class Sketch:
     ) -> int:
         """The length of an axis in a tensor that has `beside` elements for each step along it."""
         most = max(min(most, MOST_ELEMENTS // max(beside, 1)), least, 1)
-        return self._decide(label, range(least, most + 1), likely_sizes(least, most, main))
+        axis = "any" if not main else "long" if self.regime in FOR_LONG_SUMS else "main"
+        return self._decide(label, range(least, most + 1), likely_sizes(least, most, axis), main)
 
     def shape(
         self, ranks: Sequence[int], main: int | None = None, empty: slice = slice(0), most: int = LONGEST
@@ -144,13 +150,15 @@ class Sketch:
         starts = np.subtract(array.shape, wanted) * self._given.keep_ends
         return array[tuple(map(slice, starts, starts + wanted))].reshape(shape).copy()
 
-    def values(self, label: str, shape: Shape, scale: float = 1.0, dtype: Any = None) -> np.ndarray:
+    def values(
+        self, label: str, shape: Shape, scale: float = 1.0, dtype: Any = None, role: Role = "factor"
+    ) -> np.ndarray:
         """Floats of the case's regime."""
-        dtype, first = np.dtype(dtype or self.dtype), not self._arrays
+        dtype, role = np.dtype(dtype or self.dtype), role if self._arrays else "first"
         drawn = self.array(
             label,
             shape,
-            lambda rng: draw_values(rng, self.regime, shape, self.format, dtype, first=first, scale=scale),
+            lambda rng: draw_values(rng, self.regime, shape, self.format, dtype, role=role, scale=scale),
         )
         with np.errstate(all="ignore"):
             return drawn.astype(dtype, copy=False)
@@ -183,6 +191,10 @@ class Sketch:
     def parameter(self, label: str, shape: Shape, scale: float = 1.0) -> Tensor:
         return self.weight(label, self.values(label, shape, scale))
 
+    def addend(self, label: str, shape: Shape) -> Tensor:
+        """A parameter that is added to a product."""
+        return self.weight(label, self.values(label, shape, role="addend"))
+
     def operand(self, label: str, shape: Shape) -> Tensor:
         """A new parameter, or an earlier tensor of this shape, as in a residual connection."""
         earlier = [each for each in self.floats if each.shape == shape]
@@ -198,7 +210,6 @@ class Sketch:
         *,
         also: Sequence[str] = (),
         is_float: bool = True,
-        domain: str = "",
         **attributes: Any,
     ) -> Tensor:
         """Adds a node, and returns its first output, which has this shape. `also` names the others."""
@@ -214,7 +225,7 @@ class Sketch:
             if value is not None
         }
         outputs = (name, *(f"{name}_{each}" for each in also))
-        self.nodes.append(Node(op, tuple(names), outputs, given, domain=domain))
+        self.nodes.append(Node(op, tuple(names), outputs, given, pinned=self.pinned))
         result = Tensor(name, tuple(shape))
         if is_float:
             self.floats.append(result)

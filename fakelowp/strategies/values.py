@@ -6,12 +6,14 @@ values on every machine.
 
 from collections.abc import Callable
 from math import prod
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from fakelowp.profiles.formats import BF16, FP16, FP32, Format, format_of
 
 Shape = tuple[int, ...]
+Role = Literal["first", "factor", "addend"]
 Flavour = Callable[[np.random.Generator, Shape, Format], np.ndarray]
 
 EXHAUSTIVE = "exhaustive"
@@ -36,8 +38,9 @@ def _spacing(values: np.ndarray, format: Format) -> np.ndarray:
     return np.ldexp(1.0, exponents - format.mantissa_bits)
 
 
-def _on_grid(values: np.ndarray, format: Format) -> np.ndarray:
-    spacing = _spacing(values, format)
+def _on_grid(values: np.ndarray, format: Format, halves: bool = False) -> np.ndarray:
+    """Cut to values of the format, or to those and the ties between them."""
+    spacing = _spacing(values, format) / (1 + halves)
     return np.trunc(values / spacing) * spacing
 
 
@@ -104,10 +107,15 @@ def _short(rng: np.random.Generator, shape: Shape, format: Format) -> np.ndarray
     return np.ldexp(_signs(rng, shape) * odd, 1 - bits)
 
 
-def _short_and_dust(rng: np.random.Generator, shape: Shape, format: Format) -> np.ndarray:
-    """Ties, among terms too small for fp32 to keep, which decide the tie only if nothing rounds twice."""
-    dust = _between(rng, shape, -2 * format.mantissa_bits - 4, -format.mantissa_bits - 2)
-    return _mixed(rng, _short(rng, shape, format) * 4, dust, 0.4)
+def _dust(rng: np.random.Generator, shape: Shape, format: Format) -> np.ndarray:
+    """Too small for fp32 to keep beside a product of `_triples`."""
+    return _between(rng, shape, -2 * format.mantissa_bits - 4, -2 * format.mantissa_bits)
+
+
+def _triples(rng: np.random.Generator, shape: Shape, format: Format) -> np.ndarray:
+    """Three times an odd mantissa is often a tie, which dust decides unless something rounds twice."""
+    triples = 3 * _signs(rng, shape) * 2.0 ** min(format.max_exponent - 3, 8)
+    return _mixed(rng, triples, _dust(rng, shape, format), max(0.5, 1 - 2 / max((*shape[-1:], 1))))
 
 
 def _halves(rng: np.random.Generator, shape: Shape, format: Format) -> np.ndarray:
@@ -124,19 +132,17 @@ def _opposed(rng: np.random.Generator, shape: Shape, format: Format) -> np.ndarr
     return _clustered(rng, shape, format) * _signs(rng, shape)
 
 
-def _giants_and_dwarfs(rng: np.random.Generator, shape: Shape, format: Format) -> np.ndarray:
-    """Equal giants of both signs, which leave of the dwarfs only what the order of summation spared."""
-    top = min(format.max_exponent - 3, 12)
-    dwarfs = _between(rng, shape, top - 24, top - 10)
-    giants = np.where(rng.random(shape) < 0.5, 2.0**top, 0.0)
-    if shape:
-        axis = -1 if rng.random() < 0.7 else int(rng.integers(len(shape)))
-        giants = giants * (1 - 2 * (np.cumsum(giants > 0, axis) % 2))
-    return np.where(giants == 0, dwarfs, giants)
-
-
-def _ones(rng: np.random.Generator, shape: Shape, format: Format) -> np.ndarray:
-    return np.ones(shape)
+def _balanced(rng: np.random.Generator, shape: Shape, format: Format) -> np.ndarray:
+    """Cancels along its longest axis, so that a computed sum is little but its rounding errors."""
+    top = min(format.max_exponent - 2, (13, 13, 13, 5)[rng.integers(4)])
+    values = _on_grid(_between(rng, shape, top - 16, top), format)
+    if not values.size or not shape:
+        return values
+    axis = len(shape) - 1 - int(np.argmax(shape[::-1]))
+    lines, half = np.moveaxis(values, axis, -1), shape[axis] // 2
+    lines[..., half : 2 * half] = -lines[..., np.argsort(rng.random(half))]
+    lines[..., 2 * half :] *= 2.0**-16
+    return values
 
 
 def _signed_zeros(rng: np.random.Generator, shape: Shape, format: Format) -> np.ndarray:
@@ -165,20 +171,33 @@ def _every_pattern(rng: np.random.Generator, shape: Shape, format: Format) -> np
     return np.resize(np.arange(PATTERNS, dtype=np.uint16), shape).view(sixteen_bits.dtype).astype(np.float64)
 
 
-# Each regime has flavours for a case's first tensor, then further ones for the tensors that meet it.
-_FLAVOURS: dict[str, tuple[tuple[Flavour, ...], tuple[Flavour, ...]]] = {
-    "integers": ((_integers,), ()),
-    "ordinary": ((_bell, _bell, _spread), ()),
-    "one_sign": ((_one_sign, _one_sign, _all_equal), ()),
-    "subnormal": ((_subnormal, _subnormal, _barely_normal, _tiny_products), (_tiny_products, _bell, _spread)),
-    "near_overflow": ((_huge, _huge_products, _few_huge), (_huge_products, _bell, _bell)),
-    "ties": ((_midpoints, _short, _short_and_dust, _short_and_dust, _halves), (_short, _short)),
-    "cancellation": ((_clustered, _opposed, _giants_and_dwarfs, _giants_and_dwarfs), (_ones,) * 3),
-    "zeros": ((_signed_zeros,), (_signed_zeros, _integers)),
-    "wide": ((_any_exponent, _half_range), (_half_range, _bell)),
-    "non_finite": ((_non_finite,), (_bell,)),
+class _Regime(NamedTuple):
+    """The flavours for a case's first tensor, and for the later ones. Those default to the first's."""
+
+    first: tuple[Flavour, ...]
+    factor: tuple[Flavour, ...] = ()
+    addend: tuple[Flavour, ...] = ()
+
+
+_SMALL = (_subnormal, _subnormal, _barely_normal, _tiny_products)
+_LARGE = (_huge, _huge_products, _few_huge)
+_REGIMES = {
+    "integers": _Regime((_integers,)),
+    "ordinary": _Regime((_bell, _bell, _spread)),
+    "one_sign": _Regime((_one_sign, _one_sign, _all_equal)),
+    "subnormal": _Regime(_SMALL, (*_SMALL, _tiny_products, _bell, _spread)),
+    "near_overflow": _Regime(_LARGE, (*_LARGE, _huge_products, _bell, _bell)),
+    "ties": _Regime((_midpoints, _midpoints, _short, _halves), (_midpoints, _short, _short, _halves)),
+    "cancellation": _Regime((_balanced,), (_all_equal,), (_bell, _dust)),
+    "zeros": _Regime((_signed_zeros,), (_signed_zeros, _signed_zeros, _integers)),
+    "wide": _Regime((_any_exponent, _half_range), (_any_exponent, _half_range, _half_range, _bell)),
+    "non_finite": _Regime((_non_finite,), (_non_finite, _non_finite, _bell), (_non_finite, _bell)),
+    "double_rounding": _Regime((_triples,), (_one_sign,), (_dust,)),
+    "clustered": _Regime((_clustered, _opposed), (_clustered, _opposed, _bell)),
 }
-REGIMES = tuple(_FLAVOURS)
+# What they show grows with the length of a sum.
+FOR_LONG_SUMS = ("cancellation", "one_sign")
+REGIMES = tuple(_REGIMES)
 
 
 def draw_values(
@@ -188,23 +207,20 @@ def draw_values(
     format: Format,
     dtype: np.dtype,
     *,
-    first: bool = True,
+    role: Role = "first",
     scale: float = 1.0,
 ) -> np.ndarray:
     """`scale` tames ordinary weights. A dtype wider than the format often gets values that need rounding."""
-    if regime == EXHAUSTIVE:
-        flavours: tuple[Flavour, ...] = (_every_pattern,) if first else (_bell,)
-    else:
-        own, partners = _FLAVOURS[regime]
-        flavours = own if first else own + partners
+    known = _Regime((_every_pattern,), (_bell,), (_bell,)) if regime == EXHAUSTIVE else _REGIMES[regime]
+    flavours = getattr(known, role) or known.first
     flavour = flavours[rng.integers(len(flavours))]
     with np.errstate(all="ignore"):
         values = flavour(rng, shape, format)
         if flavour is not _every_pattern:
             if flavour in (_bell, _spread, _one_sign):
                 values = values * scale
-            if flavour is not _midpoints and rng.random() < 0.5:
-                values = _on_grid(values, format)
+            if flavour is not _midpoints and (chance := rng.random()) < 0.6:
+                values = _on_grid(values, format, halves=chance < 0.2)
             largest = (format_of(dtype) or FP32).largest
             values = np.where(np.isfinite(values), np.minimum(np.maximum(values, -largest), largest), values)
         return np.asarray(values).astype(dtype)

@@ -11,10 +11,10 @@ from fakelowp.errors import Error
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.custom import CUSTOM_OPERATORS
 from fakelowp.profiles.formats import FP32, format_of
-from fakelowp.strategies import Case, case_at
+from fakelowp.strategies import REGIMES, Case, case_at, operators
 from fakelowp.strategies.catalogue import DEFAULT, canonical
 from fakelowp.sweeps.pairs import Bench
-from fakelowp.sweeps.settings import MOST_EXAMPLES
+from fakelowp.sweeps.settings import MOST_EXAMPLES, fits
 
 if TYPE_CHECKING:
     from fakelowp.library.operator import Operator
@@ -38,12 +38,15 @@ def is_custom(operator: str) -> bool:
     return operator in _custom()
 
 
-def operator_named(text: str, where: str = "") -> str:
+def operators_named(text: str, where: str = "") -> list[str]:
+    """One operator, or all that fit a pattern in which `*` stands for any text."""
+    if "*" in text and (fitting := [name for name in (*operators(), *_custom()) if fits(text, name)]):
+        return fitting
     if is_custom(text):
-        return text
+        return [text]
     if text in CUSTOM_OPERATORS:
         raise Error(f"the custom operator {text} names no baseline, so there is nothing to compare it with")
-    return canonical(text, where, also=_custom())
+    return [canonical(text, where, also=_custom())]
 
 
 class Examples:
@@ -58,7 +61,7 @@ class Examples:
         bench, custom = self.bench, self._custom
         if not custom:
             return case_at(self.operator, seed, index, format=bench.format, dtype=bench.dtype)
-        dtype = custom.dtypes[(index + index // 10) % len(custom.dtypes)]
+        dtype = custom.dtypes[(index + index // len(REGIMES)) % len(custom.dtypes)]
         for attempt in range(_DRAWS_FOR_A_CUSTOM_CASE):
             place = index + attempt * MOST_EXAMPLES
             case = case_at(custom.baseline, seed, place, format=format_of(dtype) or FP32, dtype=dtype)

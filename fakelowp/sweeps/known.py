@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import date
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import tomli_w
@@ -11,7 +10,7 @@ import tomli_w
 from fakelowp.errors import Error
 from fakelowp.files import MAX_TOML_BYTES, decode_text, read_bytes, write_file
 from fakelowp.sweeps.records import Cause
-from fakelowp.sweeps.settings import parse_settings, read_versioned, tables, text
+from fakelowp.sweeps.settings import fits, parse_settings, read_versioned, tables, text
 
 VERSION = 1
 
@@ -27,19 +26,14 @@ class Known:
 
     def covers(self, cause: Cause) -> bool:
         return (
-            _fits(self.backend, cause.pair, cause.pair.partition(" vs ")[0])
-            and _fits(self.operator, cause.culprit, cause.example.operator)
-            and _fits(self.cause, cause.verdict, *cause.signs)
+            fits(self.backend, cause.pair, cause.pair.partition(" vs ")[0])
+            and fits(self.operator, cause.culprit, cause.example.operator)
+            and fits(self.cause, cause.verdict, *cause.signs)
         )
 
 
 def marked(cause: Cause, known: Sequence[Known]) -> Cause:
     return replace(cause, known=next((entry.reason for entry in known if entry.covers(cause)), ""))
-
-
-def _fits(pattern: str, *names: str) -> bool:
-    literal = pattern.lower().replace("[", "[[]").replace("?", "[?]")
-    return any(fnmatchcase(name.lower(), literal) for name in names)
 
 
 def read_known(path: Path) -> list[Known]:

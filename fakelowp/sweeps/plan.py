@@ -10,7 +10,7 @@ from fakelowp import __version__
 from fakelowp.backends.loading import Spec
 from fakelowp.errors import Error
 from fakelowp.graph.custom import LIBRARY_PATHS
-from fakelowp.sweeps.drawing import default_operators, is_custom, operator_named
+from fakelowp.sweeps.drawing import default_operators, is_custom, operators_named
 from fakelowp.sweeps.pairs import PROFILE_BACKENDS, Pair, load_bench
 from fakelowp.sweeps.settings import MOST_EXAMPLES, PLAN_KEYS, SWEEP_KEYS, parse_settings, read_versioned
 
@@ -110,9 +110,11 @@ def _read(file: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
 
 
 def _operators(settings: Mapping[str, Any], where: str) -> list[str]:
-    names = settings.get("operators") or default_operators()
-    excluded = {operator_named(name, where) for name in settings.get("exclude", ())}
-    return [name for name in (operator_named(name, where) for name in names) if name not in excluded]
+    def listed(key: str) -> list[str]:
+        return [name for text in settings.get(key, ()) for name in operators_named(text, where)]
+
+    excluded = listed("exclude")
+    return [name for name in listed("operators") or default_operators() if name not in excluded]
 
 
 def _pairs(settings: Mapping[str, Any]) -> list[Pair]:

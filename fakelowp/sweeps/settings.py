@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +91,12 @@ PLAN_KEYS: dict[str, Parse] = {
     "libraries": _texts,
     "sweep": tables,
 }
+
+
+def fits(pattern: str, *names: str) -> bool:
+    """Whether any name fits, in any letter case. `*` stands for any text, and nothing else is special."""
+    literal = pattern.lower().replace("[", "[[]").replace("?", "[?]")
+    return any(fnmatchcase(name.lower(), literal) for name in names)
 
 
 def read_versioned(path: Path, supported: int, where: str) -> dict[str, Any]:

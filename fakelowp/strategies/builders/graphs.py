@@ -6,7 +6,8 @@ from fakelowp.operators import OWN
 from fakelowp.strategies.sketch import Builder, Layer, Sketch
 
 # Real models are mostly made of these, and so are the patterns that compilers fuse.
-_COMMON = ("Add", "Mul", "Relu", "MatMul", "Gemm", "Conv", "Transpose", "Reshape", "MulAdd", "MatMulAdd")
+_COMMON = ("Add", "Mul", "Relu", "MatMul", "Gemm", "Conv", "Transpose", "Reshape")
+_PATTERNS = ("MulAdd", "MulAdd", "MatMulAdd", "ConvBatchNorm", "SkipConnection", "Shuffle", "Shuffle")
 _MOST_ELEMENTS = 2048
 
 
@@ -21,13 +22,17 @@ class RandomGraphs:
             and "Quantize" not in name
         }
         self._names = {
-            rank: [name for name in (*_COMMON * 5, *self._layers) if rank in self._layers[name].ranks]
+            rank: [
+                name
+                for name in (*(_COMMON + _PATTERNS) * 5, *self._layers)
+                if rank in self._layers[name].ranks
+            ]
             for rank in range(6)
         }
 
     def __call__(self, s: Sketch) -> None:
-        s.data("x", s.shape((1, 2, 2, 2, 3, 4, 4, 4), most=33))
-        for step in range(s.pick("steps", (1, 2, 2, 3, 3, 4, 4, 5, 6, 8))):
+        s.data("x", s.shape((1, 2, 2, 2, 3, 3, 4, 4, 4), most=33))
+        for step in range(s.pick("steps", (1, 2, 3, 3, 4, 4, 5, 6))):
             with s.scope(f"n{step}"):
                 usable = [each for each in s.floats if each.size <= _MOST_ELEMENTS and each.rank < 6]
                 if s.pick("present", (False, *[True] * 15)) or not s.nodes:

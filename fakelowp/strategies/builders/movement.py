@@ -1,5 +1,6 @@
 """Operators that move or select data. Between computing operators, they expose faults of layout."""
 
+from functools import partial
 from itertools import permutations
 from math import prod
 
@@ -32,11 +33,11 @@ def reshape_to(s: Sketch, x: Tensor, shape: Shape) -> Tensor:
     return s.add("Reshape", [x, _indices(s, "shape", *shape)], shape, allowzero=None if x.size else 1)
 
 
-def _transpose(s: Sketch, x: Tensor) -> Tensor:
+def any_transpose(s: Sketch, x: Tensor) -> Tensor:
     return permute(s, x, s.pick("perm", list(permutations(range(x.rank)))[1:]))
 
 
-def _reshape(s: Sketch, x: Tensor) -> Tensor:
+def any_reshape(s: Sketch, x: Tensor) -> Tensor:
     rest, shape = x.size, []
     for axis in range(s.pick("new rank", _RANKS) - 1):
         shape.append(s.pick(f"factor {axis}", [size for size in range(1, 10) if rest % size == 0]))
@@ -113,14 +114,45 @@ def _where(s: Sketch, x: Tensor) -> Tensor:
     return s.add("Where", [s.add(predicate, [x, other], x.shape, is_float=False), x, other], x.shape)
 
 
+def _squeeze(s: Sketch) -> Tensor:
+    shape = s.shape(_RANKS[:-1])
+    axis = s.pick("axis", range(len(shape) + 1))
+    return s.add(
+        "Squeeze", [s.data("x", (*shape[:axis], 1, *shape[axis:])), _indices(s, "axes", axis)], shape
+    )
+
+
+def _triangle(s: Sketch, x: Tensor) -> Tensor:
+    diagonal = s.constant("k", s.pick("k", (0, 1, -1, 2)), np.int64)
+    return s.add("Trilu", [x, diagonal], x.shape, **s.attributes(upper=(None, 0)))
+
+
+def _position_of(op: str, s: Sketch) -> Tensor:
+    x = s.data("x", s.shape(_RANKS))
+    axis = s.axis(x)
+    attributes = s.attributes(select_last_index=(None, 1))
+    return s.add(op, [x], _resized(x.shape, axis, 1), is_float=False, axis=axis, **attributes)
+
+
+def _cast(s: Sketch) -> Tensor:
+    x = s.data("x", s.shape(_RANKS, empty=slice(None)))
+    # ONNX's codes for float32, float16 and bfloat16.
+    return s.add("Cast", [x], x.shape, to=s.pick("to", (1, 10, 10, 16)))
+
+
 BUILDERS: dict[str, Builder] = {
-    "Transpose": Layer(_transpose, _RANKS[1:]),
+    "Transpose": Layer(any_transpose, _RANKS[1:]),
     "Flatten": Layer(_flatten, _RANKS),
     "Concat": Layer(_concat, _RANKS),
     "Where": Layer(_where),
+    "Identity": Layer(lambda s, x: s.add("Identity", [x], x.shape), unary=True),
+    "Trilu": Layer(_triangle, _RANKS[1:], most=65),
+    "Squeeze": _squeeze,
+    "Cast": _cast,
+    **{op: partial(_position_of, op) for op in ("ArgMax", "ArgMin")},
     "Tile": Layer(_tile, _RANKS),
     **{op: Layer(apply, _RANKS[:-1]) for op, apply in (("Expand", _expand), ("Unsqueeze", _unsqueeze))},
-    "Reshape": Layer(_reshape, _RANKS, empty=NEVER),
+    "Reshape": Layer(any_reshape, _RANKS, empty=NEVER),
     "Slice": Layer(_slice, _RANKS, empty=NEVER),
     "Split": Layer(_split, _RANKS, empty=NEVER),
     "Gather": Layer(_gather, _RANKS, empty=NEVER),

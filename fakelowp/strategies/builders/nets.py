@@ -7,7 +7,13 @@ import numpy as np
 from fakelowp.strategies.builders import quantized
 from fakelowp.strategies.builders.elementwise import binary, per_channel, unary
 from fakelowp.strategies.builders.embeddings import sparse_lengths
-from fakelowp.strategies.builders.movement import permute, reshape_to, swap_last_axes
+from fakelowp.strategies.builders.movement import (
+    any_reshape,
+    any_transpose,
+    permute,
+    reshape_to,
+    swap_last_axes,
+)
 from fakelowp.strategies.builders.normalization import ROW_RANKS, batch_norm, caffe2_layer_norm
 from fakelowp.strategies.builders.products import fully_connected, weight_scale
 from fakelowp.strategies.builders.windows import conv, convolve
@@ -40,9 +46,7 @@ def _dlrm(s: Sketch) -> Tensor:
     with s.scope("bottom"):
         dense = s.data("dense", (batch, s.size("features", most=33)))
         w = s.parameter("w", (width, dense.shape[1]), weight_scale(dense.shape[1]))
-        dense = unary(
-            "Relu", s, s.add("Gemm", [dense, w, s.parameter("b", (width,))], (batch, width), transB=1)
-        )
+        dense = unary("Relu", s, s.add("Gemm", [dense, w, s.addend("b", (width,))], (batch, width), transB=1))
     features = [dense]
     for table in range(s.pick("tables", (1, 2, 3))):
         with s.scope(f"table{table}"):
@@ -93,7 +97,7 @@ def _layer_norm_affine(s: Sketch, x: Tensor) -> Tensor:
 def _matmul_add(s: Sketch, x: Tensor) -> Tensor:
     (rows, terms), columns = x.shape, s.size("columns", most=33)
     product = s.add("MatMul", [x, s.parameter("w", (terms, columns), weight_scale(terms))], (rows, columns))
-    bias = s.values("b", (columns,))
+    bias = s.values("b", (columns,), role="addend")
     bias = np.tile(bias, (rows, 1)) if s.rarely("equal rows", 3) else bias
     return s.add("Add", [product, s.weight("b", bias)], product.shape)
 
@@ -111,6 +115,16 @@ def _constant_branch(s: Sketch, x: Tensor) -> Tensor:
         if after := s.pick("then", (None, "Sigmoid", "Tanh", "Relu")):
             folded = unary(after, s, folded)
     return s.add(s.pick("join", ("Add", "Mul")), [x, folded], folded.shape)
+
+
+def _skip_connection(s: Sketch, x: Tensor) -> Tensor:
+    branch = unary(s.pick("activation", ("Relu", "Relu", "Relu", "Sigmoid", "Tanh", "Gelu")), s, x)
+    return s.add(s.pick("join", ("Add", "Mul")), [x, branch], x.shape)
+
+
+def _shuffle(s: Sketch, x: Tensor) -> Tensor:
+    """As when attention's heads are merged."""
+    return any_reshape(s, any_transpose(s, x))
 
 
 def _channels_last(s: Sketch, x: Tensor) -> Tensor:
@@ -147,6 +161,8 @@ BUILDERS: dict[str, Builder] = {
     "LayerNormAffine": Layer(_layer_norm_affine, ROW_RANKS, -1, NEVER, 130),
     "MatMulAdd": Layer(_matmul_add, (2,), -1, NEVER, 130),
     "MulAdd": Layer(_multiply_add),
+    "SkipConnection": Layer(_skip_connection),
+    "Shuffle": Layer(_shuffle, (2, 3, 3, 4), empty=NEVER, most=65),
     "ConstantBranch": Layer(_constant_branch, empty=NEVER, most=130),
     "QuantizeDequantize": Layer(partial(_through_int8, None)),
     "TanhQuantize": Layer(partial(_through_int8, "Tanh")),

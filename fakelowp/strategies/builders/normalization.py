@@ -13,12 +13,12 @@ ROW_RANKS = (2, 2, 2, 3, 4)
 
 
 def _scale_and_bias(s: Sketch, x: Tensor) -> list[Tensor]:
-    return [s.parameter("scale", x.shape[1:2]), s.parameter("bias", x.shape[1:2])]
+    return [s.parameter("scale", x.shape[1:2]), s.addend("bias", x.shape[1:2])]
 
 
 def batch_norm(s: Sketch, x: Tensor, may_train: bool = False) -> Tensor:
     channels = x.shape[1:2]
-    inputs = [x, *_scale_and_bias(s, x), s.parameter("mean", channels)]
+    inputs = [x, *_scale_and_bias(s, x), s.addend("mean", channels)]
     inputs.append(s.weight("var", np.abs(s.values("var", channels))))
     attributes = s.attributes(epsilon=EPSILONS)
     if may_train and x.size > x.shape[1] and s.rarely("training_mode", 5):
@@ -32,7 +32,7 @@ def _row_norm(op: str, s: Sketch, x: Tensor) -> Tensor:
     inputs = [x, s.parameter("scale", row)]
     also: tuple[str, ...] = ()
     if op == "LayerNormalization":
-        inputs += [s.parameter("bias", row)] if s.pick("bias", (False, True, True)) else []
+        inputs += [s.addend("bias", row)] if s.pick("bias", (False, True, True)) else []
         also = ("mean", "inverse_std") if s.rarely("statistics", 5) else ()
     return s.add(op, inputs, x.shape, also=also, axis=axis, **s.attributes(epsilon=EPSILONS))
 
@@ -41,9 +41,9 @@ def caffe2_layer_norm(
     s: Sketch, x: Tensor, op: str = "LayerNorm", after_x: tuple[Tensor, ...] = (), affine: bool = True
 ) -> Tensor:
     axis = s.axis(x, first=1) % x.rank
-    inputs = [x, *after_x]
+    inputs, row = [x, *after_x], (prod(x.shape[axis:]),)
     if affine and s.rarely("affine"):
-        inputs += [s.parameter(label, (prod(x.shape[axis:]),)) for label in ("gamma", "beta")]
+        inputs += [s.parameter("gamma", row), s.addend("beta", row)]
     also = ("mean", "std") if affine and s.rarely("statistics") else ()
     attributes = s.attributes(epsilon=EPSILONS)
     return s.add(op, inputs, x.shape, also=also, is_float=op == "LayerNorm", axis=axis, **attributes)

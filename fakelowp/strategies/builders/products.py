@@ -65,7 +65,7 @@ def _gemm(s: Sketch, x: Tensor) -> Tensor:
     shape = s.pick("bias", (None, "row", "row", "row", "any"))
     c = None
     if shape:
-        c = s.parameter("c", (columns,) if shape == "row" else broadcast_shape(s, "c", (rows, columns)))
+        c = s.addend("c", (columns,) if shape == "row" else broadcast_shape(s, "c", (rows, columns)))
     factors = s.attributes(alpha=(*[None] * 6, 0.5, -1.3), beta=(*[None] * 6, 0.0, 0.3))
     return s.add("Gemm", [x, b, c], (rows, columns), **flips, **factors)
 
@@ -76,7 +76,7 @@ def fully_connected(s: Sketch, x: Tensor) -> Tensor:
         x = reshape_to(s, x, (x.shape[0], prod(x.shape[1:])))
     (rows, terms), columns = x.shape, _columns(s, x)
     w = s.parameter("w", (columns, terms), weight_scale(terms))
-    return s.add("Gemm", [x, w, s.parameter("b", (columns,))], (rows, columns), transB=1)
+    return s.add("Gemm", [x, w, s.addend("b", (columns,))], (rows, columns), transB=1)
 
 
 def _einsum(s: Sketch) -> Tensor:

@@ -51,7 +51,7 @@ def _groups(s: Sketch, x: Tensor) -> tuple[int, int]:
 def convolve(s: Sketch, x: Tensor, filters: int, group: int = 1, **window: Any) -> Tensor:
     shape = (filters, x.shape[1] // group, *window["kernel_shape"])
     w = s.parameter("w", shape, weight_scale(prod(shape[1:])))
-    bias = s.parameter("b", (filters,)) if s.pick("bias", (False, True, True)) else None
+    bias = s.addend("b", (filters,)) if s.pick("bias", (False, True, True)) else None
     return s.add("Conv", [x, w, bias], (x.shape[0], filters, *_counts(x, **window)), group=group, **window)
 
 
@@ -75,7 +75,7 @@ def _conv_transpose(s: Sketch, x: Tensor) -> Tensor:
     w = s.parameter("w", (x.shape[1], filters, *kernels), weight_scale(x.shape[1]))
     return s.add(
         "ConvTranspose",
-        [x, w, s.parameter("b", (group * filters,)) if s.rarely("bias") else None],
+        [x, w, s.addend("b", (group * filters,)) if s.rarely("bias") else None],
         (x.shape[0], group * filters, *sizes),
         group=group,
         kernel_shape=kernels,
