@@ -11,7 +11,7 @@ from fakelowp.checking.finding import Finding, Verdict
 from fakelowp.checking.gradients import checked_output_gradients, with_weights_as_inputs
 from fakelowp.checking.localising import localise
 from fakelowp.checking.recording import make_dump, save
-from fakelowp.checking.running import Compiled, Outputs, require_support, require_work, with_fallback
+from fakelowp.checking.running import Compiled, Outputs, require_support, with_fallback
 from fakelowp.deadlines import hypothesis_context, outside_deadline
 from fakelowp.errors import Error, Mismatch, Unsupported
 from fakelowp.frontends import load_model
@@ -37,9 +37,7 @@ def run(
         require_support(loaded, graph)
     except Unsupported as error:
         raise _suggesting_fallback(str(error), fallback) from None
-    program = Compiled(loaded, graph)
-    require_work(loaded, program.placement)
-    return program(tensors)
+    return Compiled(loaded, graph)(tensors)
 
 
 def check(

@@ -110,5 +110,10 @@ def received(backend: Backend, results: Any, names: Any = None) -> Tensors:
 
 
 def require_work(backend: Backend, placement: Mapping[str, str]) -> None:
-    if isinstance(backend, Partitioned) and backend.backend.name not in placement.values():
-        raise Unsupported(f"{backend.backend.name} ran no node; {backend.fallback.name} ran them all")
+    own, runners = primary(backend).name, set(placement.values())
+    if own in runners:
+        return
+    # A backend that partitions inside a worker is named there without the worker's options.
+    heads = {name.partition(",")[0] for name in runners}
+    if isinstance(backend, Partitioned) or own.partition(",")[0] not in heads:
+        raise Unsupported(f"{own} ran no node; {' and '.join(sorted(runners))} ran them all")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import cycle
+from typing import get_args
 
 import numpy as np
 
@@ -9,10 +10,11 @@ from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.precision import data_positions
 from fakelowp.profiles import Format
 from fakelowp.profiles.formats import format_of
-from fakelowp.strategies.values import draw_values
+from fakelowp.strategies.values import Role, draw_values
 
 # Devices differ on NaN and infinity in ways that no profile describes, so inputs are finite.
 _REGIMES = ("ordinary", "subnormal", "near_overflow", "ties", "wide", "cancellation", "subnormal", "zeros")
+_ROLES: tuple[Role, ...] = get_args(Role)
 _ALL_DATA = ("Pow", "BatchNormalization")
 
 
@@ -40,15 +42,16 @@ def fresh_inputs(graph: Graph, feeds: Tensors, format: Format, seed: int) -> Ite
     rng = np.random.default_rng(seed)
     for regime in cycle(_REGIMES if names else ()):
         leading = names[rng.integers(len(names)) if rng.random() < 0.5 else 0]
-        yield {name: _like(feeds[name], rng, regime, format, name == leading) for name in names}
+        roles = {name: _ROLES[0 if name == leading else rng.integers(1, len(_ROLES))] for name in names}
+        yield {name: _like(feeds[name], rng, regime, format, roles[name]) for name in names}
 
 
 def _like(
-    original: np.ndarray, rng: np.random.Generator, regime: str, format: Format, leading: bool
+    original: np.ndarray, rng: np.random.Generator, regime: str, format: Format, role: Role
 ) -> np.ndarray:
     if original.dtype == np.uint8:
         return np.asarray(rng.integers(256, size=original.shape), np.uint8)
-    values = draw_values(rng, regime, original.shape, format, original.dtype, first=leading)
+    values = draw_values(rng, regime, original.shape, format, original.dtype, role=role)
     # A variance or the argument of a logarithm would otherwise give little but NaN.
     keeps_sign = not np.signbit(original).any() and rng.random() < 0.5
     return np.asarray(np.abs(values)) if keeps_sign else values

@@ -82,9 +82,8 @@ def test_a_fallback_runs_the_rest_and_is_named():
 
 
 def test_a_backend_that_ran_nothing_is_an_error():
-    for function in (fakelowp.run, fakelowp.check):
-        with pytest.raises(fakelowp.Error, match="device ran no node"):
-            function(*matmul(), Device(lacks=("MatMul",)), fallback="reference:nnpi")
+    with pytest.raises(fakelowp.Error, match="device ran no node"):
+        fakelowp.check(*matmul(), Device(lacks=("MatMul",)), fallback="reference:nnpi")
     x = np.ones(2, np.float32)
     with pytest.raises(fakelowp.Error, match="nothing to check"):
         fakelowp.check(Graph((), {"x": TensorType.of(x)}, ("x",)), {"x": x})
