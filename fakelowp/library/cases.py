@@ -60,7 +60,7 @@ def with_backward(graph: Graph, feeds: Mapping[str, np.ndarray]) -> tuple[Graph,
     Each gets an output gradient of its own, as a new feed. A gradient is undefined at an infinity or a NaN,
     so feeds that hold one are left as they are.
     """
-    graph, feeds = graph.bound_to(feeds), dict(feeds)
+    graph, feeds = _without_unchecked_outputs(graph.bound_to(feeds)), dict(feeds)
     given = [*feeds.values(), *graph.constants.values()]
     with np.errstate(invalid="ignore"):
         if not all(np.isfinite(array).all() for array in given if format_of(array.dtype)):
@@ -88,6 +88,28 @@ def with_backward(graph: Graph, feeds: Mapping[str, np.ndarray]) -> tuple[Graph,
     return replace(graph, nodes=tuple(nodes), inputs=inputs, outputs=tuple(outputs)), feeds
 
 
+def _without_unchecked_outputs(graph: Graph) -> Graph:
+    """Drops results that a node's baseline lacks, such as a counter, unless other nodes read them."""
+    nodes, dropped = [], set[str]()
+    for node in graph.nodes:
+        operator = _with_baseline(node)
+        kept = operator.twin.plain(node).outputs if operator and operator.twin else node.outputs
+        extra = [name for name in node.outputs[len(kept) :] if name]
+        if extra and all(graph.uses[name] == graph.outputs.count(name) for name in extra):
+            dropped.update(extra)
+            node = replace(node, outputs=kept)
+        nodes.append(node)
+    for name in dropped.intersection(graph.outputs):
+        warnings.warn(f"the output {name!r} has no baseline, so it is not checked", stacklevel=1)
+    outputs = tuple(name for name in graph.outputs if name not in dropped)
+    return replace(graph, nodes=tuple(nodes), outputs=outputs) if dropped else graph
+
+
+def _with_baseline(node: Node) -> Operator | None:
+    operator = CUSTOM_OPERATORS.get(node.op) if node.domain not in ("", BACKWARD_DOMAIN) else None
+    return operator if isinstance(operator, Operator) and operator.twin else None
+
+
 def _takes(operator: Operator, attributes: Mapping[str, object], node: Node, graph: Graph) -> bool:
     try:
         operator.output_types(attributes, [graph.types[name] if name else None for name in node.inputs])
@@ -100,8 +122,8 @@ def _takes(operator: Operator, attributes: Mapping[str, object], node: Node, gra
 
 def _checked_gradients(node: Node, graph: Graph) -> list[int]:
     """The positions of the inputs whose gradients both the operator and its baseline give."""
-    operator = CUSTOM_OPERATORS.get(node.op) if node.domain not in ("", BACKWARD_DOMAIN) else None
-    if not (isinstance(operator, Operator) and operator.twin and any(node.outputs[:1])):
+    operator = _with_baseline(node)
+    if not (operator and operator.twin and any(node.outputs[:1])):
         return []
     if not operator.kernels[operator.device_of(node.attributes)].backward:
         return []

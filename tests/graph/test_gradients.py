@@ -51,7 +51,7 @@ def test_a_rule_gives_the_slope(op, shapes, attributes):
         for i, shape in enumerate(shapes)
         if isinstance(shape, tuple)
     }
-    integers = {"integers": np.array(each) for each in shapes if isinstance(each, list)}
+    integers = {"integers": np.array(shapes[-1])} if isinstance(shapes[-1], list) else {}
     fixed = ("x3", "x4")  # BatchNormalization's statistics
     feeds |= {name: abs(feeds[name]) for name in fixed if name in feeds}
     if op in ("Sqrt", "Log"):

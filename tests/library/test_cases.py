@@ -119,7 +119,8 @@ def test_check_takes_a_node_with_an_output_that_its_baseline_lacks(gemm):
     feeds = {"a": X, "b": X.T}
     node = Node("MyStatefulGemm", ("a", "b"), ("y", "calls"), domain="custom")
     graph = Graph((node,), {name: TensorType.of(array) for name, array in feeds.items()}, ("y", "calls"))
-    assert fakelowp.check(graph, feeds).ok
+    with pytest.warns(UserWarning, match="'calls' has no baseline"):
+        assert len(fakelowp.check(graph, feeds).actual) == 3
 
 
 def test_a_case_is_declined_if_it_needs_an_attribute_that_the_kernel_lacks():

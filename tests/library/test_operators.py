@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 import fakelowp
 from fakelowp import library
 from fakelowp.backends import load_backend
+from fakelowp.caffe2 import core, workspace
 from fakelowp.errors import BackendFailure
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.library import devices
@@ -47,6 +48,20 @@ def test_each_stateful_gemm_counts_its_own_calls(gemm):
 def test_a_node_keeps_its_state_between_runs(relu):
     program = compiled(custom("MyStatefulRelu", "x", ["y", "peak"]), outputs=("peak",))
     assert [float(program({"x": X * scale})["peak"]) for scale in (1, 3, 2)] == [2, 6, 6]
+
+
+def test_a_caffe2_net_holds_custom_operators_and_their_state(relu):
+    net = core.Net("custom")
+    net.Negative(["x"], ["negated"])
+    net.MyStatefulRelu(["negated"], ["y", "peak"])
+    workspace.ResetWorkspace()
+    workspace.FeedBlob("x", X * 3)
+    assert_array_equal(fakelowp.run(net.Proto(), {"x": X}, "reference")["y"], [2, 1, 0, 0])
+    workspace.CreateNet(net)
+    workspace.RunNet("custom")
+    workspace.FeedBlob("x", X)
+    workspace.RunNet("custom")
+    assert (workspace.FetchBlob("y").tolist(), workspace.FetchBlob("peak")) == ([2, 1, 0, 0], 6)
 
 
 def test_noise_follows_the_seed(relu):

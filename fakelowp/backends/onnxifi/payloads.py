@@ -56,7 +56,9 @@ def _add_shapes(payload: Any, side: str, names: Collection[str], types: Types, v
         scale, zero_point = quantization(name, values)
         # Glow reads the lists and insists on axis 1. The schema requires the four single fields.
         unread = {"precision": 0, "scale": 1, "bias": 0, "is_signed": False}
-        quantized.qtensors.add(**fields, **unread, scales=[scale], biases=[zero_point], axis=1)
+        quantized.qtensors.add(
+            **fields, **unread, scales=[scale], biases=[zero_point], axis=1, is_multiparam=True
+        )
 
 
 def quantization(name: str, values: Tensors) -> tuple[float, int]:

@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import subprocess
 from functools import cache
 from pathlib import Path
 
@@ -11,15 +12,21 @@ from numpy.testing import assert_array_equal
 import fakelowp
 from fakelowp.backends import load_backend
 from fakelowp.backends.onnxifi import Onnxifi
+from fakelowp.backends.registry import legacy_python
+from fakelowp.caffe2 import workspace
+from fakelowp.caffe2.onnxifi import onnxifi_caffe2_net
 from fakelowp.checking import Verdict, examine
 from fakelowp.cli import main
 from fakelowp.errors import BackendFailure, CompileFailure, Hang
+from fakelowp.frontends.caffe2 import flags
 from fakelowp.frontends.caffe2.arguments import make_operator
 from fakelowp.frontends.caffe2.schema import NetDef
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.model import single_node
 from tests.library.building import build, build_text
+from tests.shared_material import require
 
+TOY = Path(__file__).with_name("toy.c")
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((3, 4)).astype(np.float32)
 
@@ -31,8 +38,8 @@ def toy(tmp_path_factory):
 
     @cache
     def built(*macros):
-        flags = ["-pthread", *(f"-D{macro}" for macro in macros)]
-        return str(build(Path(__file__).with_name("toy.c"), folder / f"toy{''.join(macros)}.so", *flags))
+        options = ["-pthread", *(f"-D{macro}" for macro in macros)]
+        return str(build(TOY, folder / f"toy{''.join(macros)}.so", *options))
 
     return built
 
@@ -140,6 +147,58 @@ def test_an_abort_in_the_compiler_is_a_finding_and_the_backend_goes_on(toy, monk
     crashed = examine(single_node("Log", feeds), feeds, "onnxifi", "exact")
     assert crashed.verdict == Verdict.CRASH and "cannot lower Log" in crashed.stderr
     assert examine(*net(), "onnxifi", "exact").verdict == Verdict.PASS
+
+
+def test_caffe2s_onnxifi_operator_runs_on_it(toy, monkeypatch):
+    monkeypatch.setenv("OSS_ONNXIFI_LIB", toy("GFLAGS"))
+    monkeypatch.delenv("FAKELOWP_BACKEND", raising=False)
+    monkeypatch.setattr(flags, "GIVEN", {"glow_global_fp16": "1"})
+    ops = [
+        make_operator("FC", ["x", "w", "b"], ["h"]),
+        make_operator("Negative", ["h"], ["h"]),
+        make_operator("Int8Quantize", ["h"], ["q"], Y_scale=0.125, Y_zero_point=90),
+        make_operator("Int8Dequantize", ["q"], ["y"]),
+    ]
+    given = NetDef(name="net", op=ops, external_input=["x", "w", "b"], external_output=["h", "y"])
+    workspace.ResetWorkspace()
+    workspace.FeedBlob("w", X)
+    workspace.FeedBlob("b", X[:, 0])
+    offloaded = onnxifi_caffe2_net(given, {"x": [4, 4]}, max_batch_size=4, use_onnx=False, block_list=[3])
+    assert [op.type for op in offloaded.op] == ["Onnxifi", "Negative", "Onnxifi", "Int8Dequantize"]
+    workspace.FeedBlob("x", X)
+    workspace.RunNetOnce(offloaded)
+    half = X.astype(np.float16).astype(np.float64)
+    h = -(half @ half.T + half[:, 0]).astype(np.float16).astype(np.float32)
+    assert_array_equal(workspace.FetchBlob("h"), h, strict=True)
+    assert_array_equal(workspace.FetchBlob("y"), np.rint(h * 8) / 8)
+
+
+REAL_CAFFE2 = """
+import ctypes, sys
+ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+import numpy as np
+from caffe2.python import core, workspace
+from caffe2.python.onnx.onnxifi import onnxifi_caffe2_net
+
+net = core.Net("net")
+workspace.FeedBlob("w", np.array([[1, -2]], np.float32))
+product = net.Mul([net.AddExternalInput(name) for name in "xw"], "y")
+net.AddExternalOutput(net.Int8Quantize(product, "q", Y_scale=0.5, Y_zero_point=90))
+offloaded = onnxifi_caffe2_net(net.Proto(), {"x": [1, 2]}, use_onnx=False)
+workspace.FeedBlob("x", np.array([[3, 4]], np.float32))
+workspace.RunNetOnce(offloaded)
+q = workspace.FetchInt8Blob("q")
+print([op.type for op in offloaded.op], q.data.tolist(), q.scale, q.zero_point)
+"""
+
+
+def test_real_caffe2_runs_on_the_toy_too(tmp_path):
+    """So the toy's layouts, payloads and Int8 convention are Caffe2's, and not merely ours."""
+    require(legacy_python().is_file(), "needs scripts/legacy-env")
+    built = build(TOY, tmp_path / "libonnxifi.so", "-pthread", "-Wl,-soname,libonnxifi.so")
+    command = [legacy_python(), "-I", "-c", REAL_CAFFE2, built]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "['Onnxifi'] [[96, 74]] 0.5 90" in result.stdout, result.stderr
 
 
 def test_a_sweep_runs_on_it(toy, tmp_path):

@@ -145,7 +145,7 @@ static int load_node(graph *g, span message) {
   if (is(n, "Add") || is(n, "Mul")) return a->rank == b->rank && !memcmp(a->shape, b->shape, sizeof a->shape) ? OK : NO_OPERATOR;
   if (is(n, "MatMul") || is(n, "FC")) {
     y->shape[1] = b->shape[is(n, "MatMul")];
-    return a->rank == 2 && b->rank == 2 && !field(message, 5, 0).at && (is(n, "MatMul") || b->is_weight) ? OK : NO_OPERATOR;
+    return a->rank == 2 && b->rank == 2 && !argument(message, 5, "trans_a").at && (is(n, "MatMul") || b->is_weight) ? OK : NO_OPERATOR;
   }
   if (is(n, "Int8Quantize") && !g->onnx) {
     memcpy(&y->scale, field(argument(message, 5, "Y_scale"), 2, 0).at, 4);
