@@ -8,6 +8,8 @@ import numpy as np
 
 from fakelowp.emulator.direct import multiply_matrices, round_array, round_blocks
 from fakelowp.errors import Error
+from fakelowp.graph.layouts.axes import require_broadcast
+from fakelowp.graph.layouts.products import matmul_shapes
 from fakelowp.profiles import KNOBS, Profile, Rounding, load_profile, parse_format
 from fakelowp.profiles.formats import FP64, MX_FORMATS, canonical_name, format_of
 from fakelowp.profiles.loading import split_options
@@ -53,15 +55,11 @@ def matmul(a: Any, b: Any, c: Any = None, profile: str | PathLike[str] | Profile
     is written as a backend: "reference:h100".
     """
     left, right = _as_array(a, "a"), _as_array(b, "b")
-    shape = _product_shape(left.shape, right.shape)
+    shape = matmul_shapes(left.shape, right.shape).result
     start = None if c is None else _as_array(c, "c")
     if start is not None:
-        try:
-            start = np.broadcast_to(start, shape)
-        except ValueError:
-            raise Error(
-                f"c of shape {list(start.shape)} does not fit a product of shape {list(shape)}"
-            ) from None
+        require_broadcast("c", start.shape, shape)
+        start = np.broadcast_to(start, shape)
     multiply = multiply_matrices
     if isinstance(profile, str):
         if profile.lower().partition(":")[0] == "reference":
@@ -70,7 +68,8 @@ def matmul(a: Any, b: Any, c: Any = None, profile: str | PathLike[str] | Profile
             profile = profile.partition(":")[2] or "nnpi"
         left, right, profile = _apply_block_scaling(left, right, profile)
     result = multiply(left, right, start, load_profile(profile).arithmetic("MatMul"))
-    return np.asarray(result, np.float32, order="C")
+    with np.errstate(over="ignore"):  # from an fp64 accumulator
+        return np.asarray(result, np.float32, order="C")
 
 
 def _apply_block_scaling(
@@ -89,15 +88,6 @@ def _apply_block_scaling(
     a, k_last = (round(operand, format, **own) for operand in (a, k_last))  # type: ignore[arg-type]
     knobs = {"accumulator": str(base.arithmetic("MatMul").for_sums.format), **knobs, "format": "fp32"}
     return a, np.swapaxes(k_last, -1, -min(b.ndim, 2)), base.with_knobs(**knobs)
-
-
-def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    try:
-        if a[-1] == b[-min(len(b), 2)]:
-            return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
-    except (IndexError, ValueError):
-        pass
-    raise Error(f"cannot multiply matrices of shapes {list(a)} and {list(b)}")
 
 
 def _format_name(format: Any) -> str:

@@ -156,7 +156,7 @@ def rounded(x: Tensor, rounding: Rounding) -> Tensor:
         subnormals_fit = rounding.subnormals in ("keep", known.subnormals)
         if subnormals_fit and rounding.overflow in ("inf", known.overflow):
             return x
-    if x.dtype == rounding.format.dtype and (rounding.subnormals, rounding.overflow) == ("keep", "inf"):
+    if format_of(x.dtype) == rounding.format and (rounding.subnormals, rounding.overflow) == ("keep", "inf"):
         return x
     return apply("round", x, setting=rounding)
 

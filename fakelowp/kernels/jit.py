@@ -93,7 +93,7 @@ def _read(path: Path) -> bytes | None:
 @cache
 def _folder() -> Path:
     """One folder for each version of the generators, of LLVM and of the CPU."""
-    digest = hashlib.sha256(f"{llvmlite.__version__}{current_target()}".encode())
+    digest = hashlib.sha256(f"{llvmlite.__version__}{current_target()}{current_target().width}".encode())
     here = Path(__file__).parent
     for source in (*sorted(here.glob("*.py")), here.parent / "profiles" / "formats.py"):
         digest.update(source.read_bytes())
