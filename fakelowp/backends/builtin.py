@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from fakelowp.graph import Graph, Node
-from fakelowp.graph.coverage import BUILT_IN
+from fakelowp.graph.coverage import is_built_in
 from fakelowp.graph.custom import is_registered
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.graph.walk import Engine, Walk
@@ -15,14 +15,13 @@ from fakelowp.profiles.formats import FP64
 
 class ProfileBackend(ABC):
     kind: ClassVar[str]
-    operators: ClassVar[frozenset[str]]
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
         self.name = f"{self.kind}:{profile.name}"
 
     def supports(self, node: Node, graph: Graph) -> bool:
-        return is_registered(node) if node.domain else node.op in self.operators
+        return is_registered(node) if node.domain else is_built_in(node)
 
     def compile(self, graph: Graph) -> Walk:
         return Walk(rewrite(graph, self.profile), self.profile, self._engine())
@@ -33,7 +32,9 @@ class ProfileBackend(ABC):
 
 class Reference(ProfileBackend):
     kind = "reference"
-    operators = BUILT_IN | {*PREPARING}
+
+    def supports(self, node: Node, graph: Graph) -> bool:
+        return super().supports(node, graph) or (not node.domain and node.op in PREPARING)
 
     def _engine(self) -> Engine[Any]:
         from fakelowp.reference import ReferenceEngine
@@ -51,7 +52,6 @@ class Exact(Reference):
 
 class Emulator(ProfileBackend):
     kind = "emulator"
-    operators = BUILT_IN
 
     def _engine(self) -> Engine[Any]:
         from fakelowp.emulator import EmulatorEngine

@@ -74,7 +74,7 @@ class Walk:
         graph = self.graph
         unread = dict(graph.uses)
         if self._fixed_slots is None or observer:
-            fixed = {name: self._slot(array, constant=True) for name, array in graph.constants.items()}
+            fixed = {name: self._constant(array) for name, array in graph.constants.items()}
             self._run(self._fixed_nodes, fixed, dict(unread), observer)
             self._fixed_slots = fixed
         slots = dict(self._fixed_slots)
@@ -90,6 +90,15 @@ class Walk:
 
     def _slot(self, array: np.ndarray, constant: bool) -> _Slot:
         return _Slot(self._engine.wrap(array, constant), format_of(array.dtype), raw=True)
+
+    def _constant(self, array: np.ndarray) -> _Slot:
+        """Models write "the lowest number" into masks as -FLT_MAX; in a narrow model it is that type's."""
+        arithmetic, extreme = self.profile.arithmetic(), FP32.largest
+        converts = arithmetic.extreme_constants == "clamp" and not self._mixed and array.dtype == np.float32
+        if converts and not -extreme < array.min(initial=0) <= array.max(initial=0) < extreme:
+            largest = np.copysign(np.float32(min(arithmetic.format.largest, extreme)), array)
+            array = np.where(np.abs(array) == extreme, largest, array)
+        return self._slot(array, constant=True)
 
     def _run(
         self, nodes: list[Node], slots: dict[str, _Slot], unread: dict[str, int], observer: Observer | None

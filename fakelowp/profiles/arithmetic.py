@@ -75,6 +75,7 @@ class Arithmetic:
     input_subnormals: str | None = _knob(None, SUBNORMALS, "`subnormals` for inputs")
     input_overflow: str | None = _knob(None, OVERFLOWS, "`overflow` for inputs")
     constant_overflow: str | None = _knob(None, OVERFLOWS, "`input_overflow` for constants")
+    extreme_constants: str = _recipe("Whether a constant ±FLT_MAX becomes ±largest", "round", "clamp")
     broadcast_overflow: str | None = _knob(None, OVERFLOWS, "`input_overflow` for a broadcast operand")
 
     fma: bool = _knob(True, bool, "False rounds each product to `format` before it is added")
