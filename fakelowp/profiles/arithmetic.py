@@ -104,9 +104,9 @@ class Arithmetic:
     padding: str = _recipe("Whether a Conv multiplies its padding or skips it", "zeros", "skip")
     sum: str = _recipe("The recipe of Sum", "stepwise", "nnpi", "glow")
     batch_norm: str = _recipe(
-        "The recipe of BatchNormalization", "stepwise", "fused", "lowered", "wide_variance"
+        "The recipe of BatchNormalization", "stepwise", "textbook", "fused", "lowered", "wide_variance"
     )
-    layer_norm: str = _recipe("The recipe of LayerNormalization", "stepwise", "nnpi", "glow")
+    layer_norm: str = _recipe("The recipe of LayerNormalization", "stepwise", "stashed", "nnpi", "glow")
     softmax: str = _recipe("The recipe of Softmax", "stepwise", "glow")
     swish: str = _recipe("The recipe of Swish", "stepwise", "glow")
     logit: str = _recipe("The recipe of Logit", "stepwise", "nnpi", "glow")

@@ -71,6 +71,9 @@ def batch_normalization(
         alpha = s.kept("alpha", s.wide.div(scale, _deviation(s.wide, var, epsilon)))
         beta = s.kept("beta", s.result(s.wide.sub(bias, s.wide.mul(alpha, mean))))
         return s.nnpi_fma(x, s.result(alpha).computed(), beta, then_result=True), *running
+    if recipe == "textbook":
+        y = s.div(s.named("centred", s.sub(x, mean.computed())), _deviation(s, var, epsilon))
+        return _affine(s, s.named("normalised", y), scale.computed(), bias.computed()), *running
     s = s if recipe == "stepwise" else s.narrowed
     deviation = s.step(_deviation(s.wide if recipe == "wide_variance" else s, var, epsilon))
     alpha = s.kept("alpha", s.div(scale, deviation))
@@ -84,6 +87,16 @@ def _stepwise(
     deviation = _deviation(s, variance, epsilon)
     y = _affine(s, s.named("normalised", s.div(centred, deviation)), gamma, beta)
     return Normalised(y, *map(s.result, (mean, deviation, s.div(1, deviation))))
+
+
+def _stashed(
+    s: Steps, x: Tensor, axes: Axes, gamma: Tensor | None, beta: Tensor | None, epsilon: float
+) -> Normalised:
+    mean, centred, variance = _moments(s, x, axes)
+    deviation = _deviation(s, variance, epsilon)
+    inverse = s.kept("inverse_deviation", s.div(1, deviation))
+    y = _affine(s, s.named("normalised", s.result(s.mul(centred, inverse))), gamma, None)
+    return Normalised(_affine(s, y, None, beta) if beta else y, *map(s.result, (mean, deviation, inverse)))
 
 
 def _nnpi(
@@ -129,7 +142,7 @@ def _glow(
     return Normalised(_affine(r, y, gamma or ONE, beta or ZERO), mean, deviation, inverse)
 
 
-_LAYER_RECIPES = {"stepwise": _stepwise, "nnpi": _nnpi, "glow": _glow}
+_LAYER_RECIPES = {"stepwise": _stepwise, "stashed": _stashed, "nnpi": _nnpi, "glow": _glow}
 
 
 def _trailing_axes(x: Tensor, axis: int, **parameters: Tensor | None) -> Axes:
