@@ -69,9 +69,7 @@ def _from_onnx(model: Any, given: dict[str, Any]) -> Graph:
     if isinstance(model, onnx.ModelProto):
         return from_onnx(model, fed=given)
     if not isinstance(model, Path):
-        raise Error(
-            f"a model is a path, a ModelProto, a NetDef or an nn.Module, not a {type(model).__name__}"
-        )
+        raise Error(f"a model is a path, a ModelProto, a NetDef or an nn.Module, not {type(model).__name__}")
     if model.suffix.lower() in _PICKLE_SUFFIXES:
         raise Error(
             f"{model} is a pickle, and loading it could run code; pass the nn.Module, or export it to ONNX"

@@ -79,7 +79,7 @@ class NodeReader:
             outputs = zip(map(text, function.output), node.outputs, strict=False)
             tensors = omitted | inputs | {inner: outer for inner, outer in outputs if outer}
             attributes = self._attributes(function.attribute_proto, _Scope()) | dict(node.attributes)
-            prefix = next(filter(None, node.outputs), node.name) + "/"
+            prefix = f"{scope.prefix}{text(next(filter(None, proto.output), node.name))}/"
             yield from self._inlined(function.node, _Scope(node, tensors, attributes, prefix))
 
     def _node(self, proto: onnx.NodeProto, scope: _Scope) -> Node:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from fakelowp.errors import Unsupported
 from fakelowp.graph import Node, TensorType
@@ -89,6 +90,10 @@ class Upgrade:
             case "DFT" if opset < 20:
                 axis = self._constant(node, "axis", np.array(attributes.pop("axis", 1), np.int64))
                 node = replace(node, inputs=(*(*node.inputs, "")[:2], axis))
+            case "CastLike" if node.inputs[0] in self._constants:  # so that the result is a constant too
+                if (dtype := self._type_of(node.inputs[1]).dtype) is not None:
+                    node = replace(node, op="Cast", inputs=node.inputs[:1])
+                    attributes["to"] = np_dtype_to_tensor_dtype(dtype)
             case "Scatter":
                 node = replace(node, op="ScatterElements")
             case "Resize":

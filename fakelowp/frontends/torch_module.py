@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,7 @@ def _export(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[
 
 
 def _leaf_name(path: tuple[Any, ...], default: str) -> str:
-    keys = [next(iter(vars(entry).values())) for entry in path]
+    keys = [astuple(entry)[0] for entry in path]
     return ".".join(map(str, keys if keys and isinstance(keys[0], str) else [default, *keys]))
 
 

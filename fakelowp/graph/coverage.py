@@ -11,7 +11,8 @@ BUILT_IN = frozenset({"Cast", "CastLike", *MOVES, *PREDICATES, *INTEGER_OPERATOR
 
 
 def is_built_in(node: Node) -> bool:
-    return not node.domain and node.op in BUILT_IN
+    reduces = node.op.startswith("Scatter") and node.attributes.get("reduction", "none") != "none"
+    return not node.domain and node.op in BUILT_IN and not reduces
 
 
 def list_by_operator(nodes: Iterable[Node]) -> str:

@@ -1,12 +1,16 @@
 """A graph as an ONNX model, from which frontends.onnx_model reads the same graph back."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from fakelowp import __version__
+from fakelowp.files import replacing, write_file
 from fakelowp.graph.model import Graph, Node, TensorType
 from fakelowp.graph.schemas import (
     NEWEST_OPSET,
@@ -23,6 +27,7 @@ PINNED_KEY, MODULE_KEY, MIXED_KEY = "fakelowp.pinned", "fakelowp.module", "fakel
 # From this opset on, operators only gain inputs, attributes and types. Runtimes lag behind the newest.
 LOWEST_OPSET = 18
 _METADATA_IR_VERSION = 10
+MAX_INLINE_BYTES = 2**31 - 2**27  # a protobuf ends at 2 GiB
 _REDEFINED = {"GroupNormalization": 21, "GridSample": 20, "DFT": 20}
 _NEW_WORDS = {("Pad", "wrap"): 19, ("Resize", "half_pixel_symmetric"): 19}
 
@@ -66,12 +71,18 @@ def _opset_for(node: Node, graph: Graph) -> int:
     return max(needs)
 
 
-def _value_info(name: str, graph: Graph) -> onnx.ValueInfoProto:
-    return helper.make_value_info(name, type_proto(graph.types.get(name, TensorType())))
+def _value_info(name: str, graph: Graph, ranks: Mapping[str, int] | None = None) -> onnx.ValueInfoProto:
+    type = graph.types.get(name, TensorType())
+    if type.shape is None and ranks and name in ranks:
+        type = replace(type, shape=(None,) * ranks[name])
+    return helper.make_value_info(name, type_proto(type))
 
 
-def to_onnx(graph: Graph) -> onnx.ModelProto:
-    """The model has the lowest opset that expresses the graph."""
+def to_onnx(graph: Graph, ranks: Mapping[str, int] | None = None) -> onnx.ModelProto:
+    """The model has the lowest opset that expresses the graph.
+
+    ONNX's checker wants a rank for every output; `ranks` supplies those that cannot be inferred.
+    """
     model = onnx.ModelProto(producer_name="fakelowp", producer_version=__version__)
     model.graph.name = graph.name or "graph"
     for node in graph.nodes:
@@ -81,7 +92,7 @@ def to_onnx(graph: Graph) -> onnx.ModelProto:
                 proto.metadata_props.add(key=key, value=value)
         model.graph.node.append(proto)
     model.graph.input.extend(_value_info(name, graph) for name in graph.inputs)
-    model.graph.output.extend(_value_info(name, graph) for name in graph.outputs)
+    model.graph.output.extend(_value_info(name, graph, ranks) for name in graph.outputs)
     for name, array in graph.constants.items():
         model.graph.initializer.append(tensor_proto(array, name))
     if graph.mixed is not None:
@@ -92,3 +103,24 @@ def to_onnx(graph: Graph) -> onnx.ModelProto:
     for domain in sorted({node.domain for node in model.graph.node} - {""}):
         model.opset_import.add(domain=domain, version=1)
     return model
+
+
+def save_onnx(graph: Graph, path: Path, ranks: Mapping[str, int] | None = None) -> None:
+    """Weights too large for one file go in `<path>.data`."""
+    if sum(array.nbytes for array in graph.constants.values()) <= MAX_INLINE_BYTES:
+        write_file(path, to_onnx(graph, ranks).SerializeToString())
+        return
+    large = {name: array for name, array in graph.constants.items() if array.size > 1024}
+    small = {name: array for name, array in graph.constants.items() if name not in large}
+    inputs = {**graph.inputs, **{name: TensorType.of(array) for name, array in large.items()}}
+    model = to_onnx(replace(graph, inputs=inputs, constants=small), ranks)
+    del model.graph.input[len(graph.inputs) :]
+    data = path.with_name(f"{path.name}.data")
+    with replacing(path) as model_scratch, replacing(data) as scratch, scratch.open("wb") as file:
+        for name, array in large.items():
+            tensor = tensor_proto(array, name)
+            onnx.external_data_helper.set_external_data(tensor, data.name, file.tell(), len(tensor.raw_data))
+            file.write(tensor.raw_data)
+            tensor.ClearField("raw_data")
+            model.graph.initializer.append(tensor)
+        model_scratch.write_bytes(model.SerializeToString())

@@ -1,30 +1,22 @@
 """Arithmetic on integers and booleans. It is exact, and wraps around as C's does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from fakelowp.errors import Error, Unsupported
-from fakelowp.graph.movement.predicates import broadcasting
+from fakelowp.errors import Unsupported
+from fakelowp.graph.layouts.taps import gather_taps, max_pool_indices, spatial_sizes, tap_positions
+from fakelowp.graph.limits import checked_shape
+from fakelowp.graph.movement.predicates import broadcasting, modulo
 from fakelowp.graph.movement.reshaping import integers
-
-
-def _check_divisor(b: np.ndarray) -> None:
-    if not b.all():
-        raise Error("an integer is divided by zero")
+from fakelowp.graph.windows import place_windows
 
 
 def divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Rounds toward zero."""
-    _check_divisor(b)
-    return (a - np.fmod(a, b)) // b
-
-
-def modulo(a: np.ndarray, b: np.ndarray, fmod: int = 0) -> np.ndarray:
-    _check_divisor(b)
-    return np.fmod(a, b) if fmod else np.mod(a, b)
+    return (a - modulo(a, b, fmod=1)) // b
 
 
 def power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
@@ -72,6 +64,17 @@ def cumulative_sum(x: np.ndarray, axis: np.ndarray, exclusive: int = 0, reverse:
     return sums - x if exclusive else sums
 
 
+def max_pool(
+    x: np.ndarray, kernel_shape: Sequence[int], storage_order: int = 0, **placement: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    sizes = spatial_sizes(x.shape)
+    windows = place_windows(sizes, kernel_shape, **placement)
+    checked_shape((*x.shape[:2], *windows.kernel, *windows.counts), "its windows")
+    taps = gather_taps(x, tap_positions(sizes, windows), np.iinfo(x.dtype).min)
+    maxima = taps.max(axis=2).reshape(*x.shape[:2], *windows.counts)
+    return maxima, max_pool_indices(x, maxima, windows, storage_order)
+
+
 def bit_shift(x: np.ndarray, amount: np.ndarray, direction: str) -> np.ndarray:
     if direction not in ("LEFT", "RIGHT"):
         raise Unsupported(f"unknown direction {direction!r}")
@@ -83,7 +86,6 @@ INTEGER_OPERATORS: dict[str, Callable[..., Any]] = {
     "Sub": broadcasting(np.subtract),
     "Mul": broadcasting(np.multiply),
     "Div": broadcasting(divide),
-    "Mod": broadcasting(modulo),
     "Pow": broadcasting(power),
     "Neg": lambda x: -x,
     "Abs": lambda x: np.abs(x),
@@ -101,6 +103,7 @@ INTEGER_OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceMin": partial(_reduce, np.minimum, np.asarray),
     "ReduceMean": reduce_mean,
     "CumSum": cumulative_sum,
+    "MaxPool": max_pool,
     "MatMul": lambda a, b: a @ b,
     "Einsum": lambda *operands, equation: np.einsum(equation, *operands),
     "BitwiseAnd": broadcasting(np.bitwise_and),

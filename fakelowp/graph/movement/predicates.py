@@ -47,6 +47,12 @@ def top_k(
     return np.take_along_axis(x, indices, axis), indices
 
 
+def modulo(a: np.ndarray, b: np.ndarray, fmod: int = 0) -> np.ndarray:
+    if b.dtype.kind in "iu" and not b.all():
+        raise Error("an integer is divided by zero")
+    return np.fmod(a, b) if fmod else np.mod(a, b)
+
+
 def non_zero(x: np.ndarray) -> np.ndarray:
     return np.argwhere(x != 0).T.astype(np.int64)
 
@@ -66,5 +72,6 @@ PREDICATES: dict[str, Callable[..., Any]] = {
     "ArgMax": partial(arg_extreme, np.argmax),
     "ArgMin": partial(arg_extreme, np.argmin),
     "TopK": top_k,
+    "Mod": broadcasting(modulo),
     "NonZero": non_zero,
 }

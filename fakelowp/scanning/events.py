@@ -1,0 +1,211 @@
+"""Names what went wrong in a trial: the step, the event and the true magnitude."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fakelowp.graph.movement import MOVES
+from fakelowp.pages import number
+from fakelowp.scanning.measures import Limits, is_float, plain, relative_error
+from fakelowp.scanning.trial import RESULT, Step, Trial
+
+_ADDS = ("Add", "Sub", "Sum", "Mean")
+_PRODUCT_SUMS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
+_SUMS = ("ReduceSum", "ReduceMean", "ReduceL1", "CumSum", "AveragePool", "GlobalAveragePool", *_PRODUCT_SUMS)
+_DIFFERENCES = ("centred", "shifted")  # steps that subtract
+
+_CANCELLED = 4  # terms this many times their sum have cancelled
+# Unless they do harm, these are not worth a line: underflow in few of a tensor's values, a slight own error.
+_FEW, _SLIGHT = 0.01, 0.05
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    step: str
+    magnitude: float
+    detail: str
+    minor: bool = False
+
+
+def _worst(step: Step, among: np.ndarray | bool = True) -> int:
+    """The flat index of the largest error, where NaN counts as larger than any."""
+    errors = np.nan_to_num(np.abs(step.got - step.want), nan=np.inf, posinf=np.inf)
+    return int(np.argmax(np.where(among & np.isfinite(step.want), errors, -1)))
+
+
+class Diagnosis:
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._node = trial, trial.node
+        self._arithmetic = trial.stepper.arithmetic(trial.node, of_result=True)
+        self._format, self._limits = self._arithmetic.format, Limits(self._arithmetic.for_results)
+        # Ordinary rounding stays within a few units in the last place.
+        self._threshold = min(2.0 ** (3 - self._format.mantissa_bits), 0.25)
+        self._floats = {name: plain(array) for name, array in trial.inputs.items() if is_float(array)}
+        self._given = {name: array for name, array in self._floats.items() if name in trial.stepper.given}
+
+    def event(self) -> Event | None:
+        """None if the node does nothing worse than round."""
+        if not self._format.is_narrow:
+            return None
+        if self._node.op in MOVES:  # only the elements that it picks matter
+            event = next(self._overflows(), None) or self._mild_underflow()
+            return event and replace(event, step="input " + ", ".join(self._given))
+        event = next(self._overflowing_inputs(), None) or next(self._overflows(), None)
+        if event:
+            return event
+        if self._trial.error > self._threshold:
+            return replace(self.cause_of_error(), minor=self._trial.error < _SLIGHT)
+        return self._vanished_input(_FEW) or self._lost_epsilon("epsilon", 0.5) or self._mild_underflow()
+
+    def cause_of_error(self) -> Event:
+        if not self._trial.steps:
+            detail = "rounding its inputs changes which integers or booleans it gives"
+            return self._vanished_input(_FEW) or Event("rounding", RESULT, self._input_scale(), detail)
+        return (
+            self._vanished_input(0.5, among=self._node.inputs[:2])
+            or self._lost_epsilon("variance_plus_epsilon", self._threshold)
+            or self._stalled_step()
+            or self._fault_of_sum()
+            or self._first_bad_step()
+        )
+
+    def _input_scale(self) -> float:
+        sizes = (
+            np.abs(array, where=np.isfinite(array), out=np.zeros_like(array))
+            for array in self._floats.values()
+        )
+        return max((float(each.max(initial=0)) for each in sizes), default=0.0)
+
+    def _overflow(self, step: str, magnitude: float, verb: str = "reaches") -> Event:
+        detail = f"{verb} {number(magnitude)}, past {self._format}'s {number(self._format.largest)}"
+        return Event("overflow", step, magnitude, detail)
+
+    def _overflowing_inputs(self) -> Iterator[Event]:
+        for name, array in self._given.items():
+            if (lost := self._limits.overflows(array)).any():
+                yield self._overflow(f"input {name}", float(np.abs(array[lost]).max()), "holds")
+
+    def _overflows(self) -> Iterator[Event]:
+        for step in self._trial.steps:
+            if (large := self._limits.overflows(step.want)).any():
+                lost = large & (~np.isfinite(step.got) | (np.abs(step.got) == self._format.largest))
+                if lost.any():
+                    yield self._overflow(step.name, float(np.abs(step.want[lost]).max()))
+
+    def _underflow(self, step: str, values: np.ndarray, lost: np.ndarray) -> Event:
+        magnitude, count = float(np.abs(values[lost]).max()), np.count_nonzero(lost)
+        which = (
+            number(magnitude)
+            if lost.size == 1
+            else f"{count:,} of {lost.size:,} values, up to {number(magnitude)},"
+        )
+        detail = f"{which} become{'s' * (lost.size == 1)} 0 in {self._format}"
+        return Event("underflow", step, magnitude, detail, minor=count < _FEW * lost.size)
+
+    def _vanished_input(self, share: float, among: Collection[str] | None = None) -> Event | None:
+        for name, array in self._given.items():
+            if among and name not in among:
+                continue
+            lost = self._limits.underflows(array)
+            if lost.any() and np.count_nonzero(lost) >= share * np.count_nonzero(array):
+                return self._underflow(f"input {name}", array, lost)
+        return None
+
+    def _lost_epsilon(self, name: str, threshold: float) -> Event | None:
+        for step in self._trial.steps:
+            if step.name == name:
+                off = np.abs(step.got - step.want) > threshold * step.want
+                if (lost := off & (step.want < self._format.smallest_normal)).any():
+                    index = _worst(step, lost)
+                    want, got = float(step.want.flat[index]), float(step.got.flat[index])
+                    detail = (
+                        f"the epsilon is too small for {self._format}: {number(want)} becomes {number(got)}"
+                    )
+                    return Event("underflow", step.name, want, detail)
+        return None
+
+    def _mild_underflow(self) -> Event | None:
+        for step in self._trial.steps[-1:]:
+            if (lost := self._limits.underflows(step.want) & (step.got == 0)).any():
+                return self._underflow(step.name, step.want, lost)
+        return None
+
+    def _stall(self, step: Step) -> Event:
+        index = _worst(step)
+        want, got = float(step.want.flat[index]), float(step.got.flat[index])
+        detail = (
+            f"gives {number(got)} for {number(want)}: the running sum is too large for its terms to count"
+        )
+        return Event("stall", step.name, abs(want), detail)
+
+    def _stalled_step(self) -> Event | None:
+        """A sum inside an operator adds up the last larger tensor before it, so their totals should agree."""
+        if self._node.op in (*_ADDS, *_SUMS):
+            return None
+        earlier = [*self._floats.values()][:1]
+        for step in self._trial.steps:
+            terms = next((each for each in reversed(earlier) if each.size > step.got.size), None)
+            if step.name.startswith("sum") and terms is not None:
+                missing = abs(step.got.sum(dtype=np.float64) - terms.sum(dtype=np.float64))
+                if missing > self._threshold * np.abs(terms).sum(dtype=np.float64):
+                    return self._stall(step)
+            earlier.append(step.got)
+        return None
+
+    def _fault_of_sum(self) -> Event | None:
+        """Compares the worst result with the sum of the magnitudes of its terms."""
+        node, result = self._node, self._trial.steps[-1]
+        if node.op not in (*_ADDS, *_SUMS):
+            return None
+        sizes = {name: np.abs(array) for name, array in self._floats.items()}
+        if node.op in _ADDS:
+            totals = np.broadcast_to(sum(sizes.values()), result.want.shape)
+        else:
+            totals = self._trial.stepper.wide_on_other_constants(node, self._trial.inputs | sizes)[
+                node.outputs[0]
+            ]
+        index = _worst(result)
+        terms, want, got = (float(each.flat[index]) for each in (totals, result.want, result.got))
+        narrow_sums = node.op in _SUMS and self._arithmetic.for_sums.format.is_narrow
+        if not np.isfinite(got) or (narrow_sums and terms > max(self._limits.high, _CANCELLED * abs(want))):
+            return self._overflow("partial sum", terms, "has terms that add up to")
+        if node.op in _PRODUCT_SUMS and not self._arithmetic.fma:
+            product = float(np.prod([float(sizes[name].max()) for name in node.inputs[:2]]))
+            if product < self._format.smallest_normal:
+                detail = (
+                    f"no product exceeds {number(product)}, so {self._format} keeps few of its digits or none"
+                )
+                return Event("underflow", "product", product, detail)
+        if terms > _CANCELLED * abs(want):
+            detail = (
+                f"terms of {number(terms)} in all cancel to {number(want)}, which comes out as {number(got)}"
+            )
+            return Event("cancellation", "sum", abs(want), detail)
+        if narrow_sums and abs(want) >= self._format.smallest_normal:
+            return self._stall(
+                next((step for step in self._trial.steps if step.name == "sum"), replace(result, name="sum"))
+            )
+        return None
+
+    def _first_bad_step(self) -> Event:
+        steps = self._trial.steps
+        # A mean near zero is always far off in relative terms, and matters only to later steps.
+        suspects = (step for step in steps if step.want.size >= steps[-1].want.size)
+        step = next(
+            (each for each in suspects if relative_error(each.got, each.want) > self._threshold), steps[-1]
+        )
+        index = _worst(step)
+        want, got = float(step.want.flat[index]), float(step.got.flat[index])
+        outcome = f"{number(want)} comes out as {number(got)}"
+        if not np.isfinite(got):
+            return self._vanished_input(0) or Event("nan", step.name, abs(want), outcome)
+        if abs(want) < self._format.smallest_normal:
+            return Event("underflow", step.name, abs(want), f"{outcome}, below {self._format}'s normal range")
+        scale = self._input_scale()
+        if step.name in _DIFFERENCES and scale > _CANCELLED * abs(want):
+            return Event(
+                "cancellation", step.name, abs(want), f"values of {number(scale)} cancel, and {outcome}"
+            )
+        return Event("rounding", step.name, abs(want), f"{outcome}: {self._format} has too few digits here")

@@ -1,0 +1,194 @@
+"""Searches for few nodes to keep in fp32. Every set that it tries is written out and emulated."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fakelowp.backends.builtin import Emulator
+from fakelowp.backends.protocol import Backend
+from fakelowp.checking import with_fallback
+from fakelowp.errors import Error, Unsupported
+from fakelowp.graph import Graph, Node
+from fakelowp.profiles import Profile
+from fakelowp.profiles.formats import BF16, FP16
+from fakelowp.scanning.findings import Finding, Scan
+from fakelowp.scanning.measures import worst_error
+from fakelowp.scanning.mixing import Mixer
+from fakelowp.scanning.samples import Sample
+from fakelowp.scanning.scanner import check_request, scan_samples
+from fakelowp.scanning.stepping import widened
+
+# Trials spent on dropping nodes from a set that works. A count, not a time, so that runs repeat.
+MAX_PRUNING_TRIALS = 64
+_SMALL_SET = 16
+
+
+@dataclass(frozen=True)
+class Fix:
+    """If no set of nodes works, `graph` is None and `error` is that with all of them in fp32."""
+
+    graph: Graph | None
+    kept: list[Node]
+    choices: int  # how many nodes could have been narrow
+    error_before: float
+    error: float
+    minimal: bool  # whether every kept node was shown to be needed
+    ranks: dict[str, int]  # of the outputs
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "fixed": self.graph is not None,
+            "fp32_nodes": [node.name for node in self.kept],
+            "nodes": self.choices,
+            "error_before": self.error_before,
+            "error": self.error,
+            "minimal": self.minimal,
+        }
+
+
+def fix(samples: Sequence[Sample], profile: Profile, tolerance: float, fallback: Backend | None) -> Fix:
+    if profile.format not in (FP16, BF16):
+        raise Error(f"fix writes fp16 or bf16 models, because ONNX's operators do not take {profile.format}")
+    if any(sample.graph is not samples[0].graph for sample in samples):
+        raise Error("fix needs one graph for all samples, so give them the same inputs")
+    check_request(samples, profile, tolerance, fallback)
+    search = _Search(samples, profile, tolerance, fallback)
+    choices, ranks = search.mixer.choices, {name: array.ndim for name, array in search.true[0].items()}
+    kept: list[Node] | None = []
+    if not search.works([]):
+        kept = search.grow(scan_samples(samples, replace(profile, rewrites=()), tolerance, fallback))
+    if kept is None:
+        return Fix(None, [], len(choices), search.error([]), search.error(choices), False, ranks)
+    kept, minimal = search.prune(kept)
+    in_order, errors = [node for node in choices if node in kept], (search.error([]), search.error(kept))
+    return Fix(search.mixer.mix(kept), in_order, len(choices), *errors, minimal, ranks)
+
+
+class _Search:
+    def __init__(
+        self, samples: Sequence[Sample], profile: Profile, tolerance: float, fallback: Backend | None
+    ) -> None:
+        graph = samples[0].graph
+        self._feeds, self._tolerance, self._format = (
+            [sample.feeds for sample in samples],
+            tolerance,
+            profile.format,
+        )
+        untyped = any(type.dtype is None for type in graph.inputs.values())
+        assert self._format.dtype
+        self.mixer = Mixer(graph.bound_to(self._feeds[0]) if untyped else graph, self._format.dtype)
+        self._backend = with_fallback(Emulator(profile), fallback)
+        unpinned = replace(graph, nodes=tuple(replace(node, pinned="") for node in graph.nodes), mixed=False)
+        wide = with_fallback(Emulator(replace(widened(profile), rewrites=())), fallback)
+        self.true = [*map(wide.compile(unpinned), self._feeds)]
+        self._errors: dict[frozenset[Node], float] = {}
+        self._groups: list[list[Node]] = []
+        self._ruinous: set[str] = set()
+        self._readers = defaultdict(list)
+        for node in graph.nodes:
+            for name in node.inputs:
+                self._readers[name].append(node)
+
+    @property
+    def trials(self) -> int:
+        return len(self._errors)
+
+    def error(self, kept: Iterable[Node]) -> float:
+        key = frozenset(kept)
+        if key not in self._errors:
+            program = self._backend.compile(self.mixer.mix(key))
+            try:
+                pairs = zip(map(program, self._feeds), self.true, strict=True)
+                self._errors[key] = max(worst_error(got, true, true) for got, true in pairs)
+            except Unsupported:
+                raise
+            except Error:  # as when a NaN has become an index
+                self._errors[key] = math.inf
+        return self._errors[key]
+
+    def works(self, kept: Iterable[Node]) -> bool:
+        return self.error(kept) <= self._tolerance
+
+    def _next_nodes(self, node: Node) -> Iterator[Node]:
+        """The nodes that compute on this one's outputs, looking through moves."""
+        seen, stack = {node}, [node]
+        while stack:
+            for reader in [
+                each for name in filter(None, stack.pop().outputs) for each in self._readers[name]
+            ]:
+                if reader not in seen:
+                    seen.add(reader)
+                    if reader in self.mixer.carriers:
+                        stack.append(reader)
+                    else:
+                        yield reader
+
+    def _group(self, finding: Finding, scan: Scan) -> list[Node]:
+        """The node, and those after it until the values fit the format again."""
+        spans = {figures.name: figures.span for figures in scan.nodes}
+        floor = self._format.smallest_normal if finding.event == "underflow" else 0
+        group = {node: None for node in self.mixer.graph.nodes if node.name == finding.node}
+        stack = list(group)
+        while stack:
+            node = stack.pop()
+            span = spans.get(node.name)
+            # Most tensors hold a few tiny values, so those are followed only a short way.
+            if span and not (
+                floor <= (span.smallest if len(group) < 4 else span.largest)
+                and span.largest <= self._format.largest
+            ):
+                added = [each for each in self._next_nodes(node) if each not in group]
+                group |= dict.fromkeys(added)
+                stack += added
+        choices = set(self.mixer.choices)
+        return [node for node in group if node in choices]
+
+    def grow(self, scan: Scan) -> list[Node] | None:
+        """A set that works, with the nodes that are likeliest to be needed first."""
+        self._groups = [self._group(finding, scan) for finding in scan.harmful]
+        self._ruinous = {each.node for each in scan.harmful if each.effect > 4 * self._tolerance}
+        kept = dict.fromkeys(node for group in self._groups for node in group)
+        own = {figures.name: figures.own_error for figures in scan.nodes}
+        harmless = {finding.node for finding in scan.harmless if finding.together == 1}
+        # A sum that cancels needs its terms wide, and the node after it is as likely to matter.
+        near = {each for node in kept for each in self._next_nodes(node)}
+        near |= {node for node in self.mixer.choices if not kept.keys().isdisjoint(self._next_nodes(node))}
+        near = near if len(near) <= 8 else set()
+        others = sorted(
+            (node for node in self.mixer.choices if node not in kept),
+            key=lambda node: (node not in near, node.name in harmless, -own.get(node.name, 0.0)),
+        )
+        count = 0
+        while not self.works([*kept, *others[:count]]):
+            if count >= len(others):
+                return None
+            count = 2 * count or max(len(others) // 64, 1)
+        return [*kept, *others[:count]]
+
+    def prune(self, kept: list[Node]) -> tuple[list[Node], bool]:
+        """Drops ever smaller runs of nodes that no cause asked for, then whole causes, then single nodes."""
+        budget = self.trials + MAX_PRUNING_TRIALS
+
+        def drop(parts: Iterable[Sequence[Node]]) -> None:
+            nonlocal kept
+            for part in parts:
+                fewer = [node for node in kept if node not in part]
+                if self.trials < budget and len(fewer) < len(kept) and self.works(fewer):
+                    kept = fewer
+
+        caused = {node for group in self._groups for node in group}
+        extras = [node for node in reversed(kept) if node not in caused]
+        size = len(extras) // 2
+        while size > 1:
+            drop([extras[start : start + size] for start in range(0, len(extras), size)])
+            extras, size = [node for node in extras if node in kept], size // 2
+        # In a large set, trials are not spent on nodes that scan has seen ruin the outputs on their own.
+        spared = self._ruinous if len(kept) > _SMALL_SET else set()
+        drop(group for group in reversed(self._groups) if spared.isdisjoint(node.name for node in group))
+        while True:
+            before = len(kept)
+            drop([[node] for node in reversed(kept) if node.name not in spared])
+            if len(kept) == before:
+                return kept, all(frozenset(kept) - {node} in self._errors for node in kept)

@@ -1,0 +1,53 @@
+"""A scan as one HTML page. This places the charts' marks; pages/scan.html draws them."""
+
+import math
+from dataclasses import dataclass
+
+from fakelowp.pages import render
+from fakelowp.scanning.findings import Scan, describe_error
+
+WIDTH, LEFT, RIGHT = 1096, 62, 968
+_TOP, _BOTTOM = 14, 164
+_MAX_NUMBERED = 5  # harmful findings whose rank is written on the chart
+
+
+@dataclass(frozen=True)
+class LogAxis:
+    """Maps 10^low..10^high to heights. What lies beyond is drawn at the ends."""
+
+    low: int
+    high: int
+
+    def __call__(self, value: float) -> float:
+        exponent = min(max(math.log10(value), self.low), self.high) if value else self.low
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (exponent - self.low) / (self.high - self.low), 1)
+
+    def ticks(self) -> list[float]:
+        stride = math.ceil((self.high - self.low) / 7)
+        return [10.0**exponent for exponent in range(self.low, self.high) if not exponent % stride]
+
+
+def _range_axis(scan: Scan) -> LogAxis:
+    """Shows the format's limits, or the tensors alone if those are far from them."""
+    format = scan.profile.format
+    largest = max((figures.span.largest for figures in scan.nodes if figures.span), default=1.0)
+    smallest = min((figures.span.smallest for figures in scan.nodes if figures.span), default=1.0)
+    high = min(max(largest * 10, min(format.largest * 100, 1e12)), format.largest * 1e6)
+    low = max(min(smallest, max(format.smallest / 100, 1e-12)), format.smallest / 1e3)
+    return LogAxis(math.floor(math.log10(low)), math.ceil(math.log10(high)))
+
+
+def render_report(scan: Scan) -> str:
+    step = (RIGHT - LEFT) / max(len(scan.nodes), 1)
+    places = {figures.name: round(LEFT + step * (index + 0.5), 2) for index, figures in enumerate(scan.nodes)}
+    return render(
+        "scan.html",
+        scan=scan,
+        format=scan.profile.format,
+        percent=describe_error,
+        frame={"width": WIDTH, "left": LEFT, "right": RIGHT, "top": _TOP, "bottom": _BOTTOM, "step": step},
+        x=places,
+        error_y=LogAxis(-5, 1),
+        range_y=_range_axis(scan),
+        numbered=_MAX_NUMBERED,
+    )

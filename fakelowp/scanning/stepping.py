@@ -1,0 +1,152 @@
+"""Runs a graph one node at a time, each under the profile or in fp32 as the caller chooses."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from fakelowp.backends.builtin import Emulator
+from fakelowp.backends.protocol import Backend, Program
+from fakelowp.errors import Error
+from fakelowp.graph import Graph, Node, Tensors, TensorType
+from fakelowp.graph.movement import MOVES, reshaping
+from fakelowp.graph.precision import declared_format, is_mixed
+from fakelowp.graph.walk import Walk
+from fakelowp.profiles import Arithmetic, Profile
+from fakelowp.profiles.formats import FP32, Format, format_of
+
+CASTS = ("Cast", "CastLike")
+
+
+def widened(profile: Profile) -> Profile:
+    """The same recipes, and so the same steps, with no narrow rounding."""
+    ieee = {"rounding": "nearest_even", "subnormals": "keep", "overflow": "inf"}
+    return profile.with_knobs(format="fp32", accumulator="fp32", fma=True, alignment_bits=0, block=0, **ieee)
+
+
+class Stepper:
+    """Each method takes the tensors that are alive and gives the node's outputs.
+
+    With `steps`, it also stores there the named steps inside the node.
+    """
+
+    def __init__(self, graph: Graph, profile: Profile, fallback: Backend | None) -> None:
+        self.graph, self._fallback = graph, fallback
+        self._narrow = Emulator(replace(profile, rewrites=()))
+        self._wide = Emulator(widened(self._narrow.profile))
+        self._mixed = is_mixed(graph)
+        self._wide_programs: dict[Node, Program] = {}
+        # Feeds and constants, also once they are reshaped: their first rounding is still to come.
+        self.given = {*graph.inputs, *graph.constants}
+        self._moves: set[Node] = set()
+        for node in graph.nodes:
+            self._sort(node)
+
+    def _sort(self, node: Node) -> None:
+        if node.domain or node.op not in (*MOVES, *CASTS):
+            return
+        graph = self.graph
+        floats = [name for name in node.inputs if name and self._format(name)]
+        given = [name for name in floats if name in self.given]
+        if node.op in CASTS:
+            target = self._format(node.outputs[0])
+            passes = node.inputs[0] in given and bool(target and (target.is_narrow or not self._mixed))
+        else:
+            constant = not graph.constant_names.isdisjoint(node.outputs)
+            passes = given == floats and (constant or not floats or node.op in reshaping.OPERATORS)
+        if passes and not any(name in graph.outputs and self._format(name) for name in node.outputs):
+            self.given.update(node.outputs)
+            self._moves.add(node)
+        elif node.op in MOVES and floats and not given:
+            self._moves.add(node)
+
+    def _format(self, name: str) -> Format | None:
+        dtype = self.graph.types[name].dtype
+        return FP32 if dtype is None else format_of(dtype)
+
+    def computes(self, node: Node) -> bool:
+        """Whether the profile can make any difference to the node."""
+        return node not in self._moves and not node.domain and self._narrow.supports(node, self.graph)
+
+    def arithmetic(self, node: Node, of_result: bool = False) -> Arithmetic:
+        """A Cast alone reads in one arithmetic and writes in another."""
+        declared = declared_format(node, [self._format(name) if name else None for name in node.inputs])
+        if of_result and node.op in CASTS:
+            declared = self._format(node.outputs[0]) or declared
+        return self._chooser.arithmetic(node, declared)
+
+    @cached_property
+    def _chooser(self) -> Walk:
+        return self._narrow.compile(Graph((), {}, (), mixed=self._mixed))
+
+    @cached_property
+    def _dying(self) -> Mapping[Node, list[str]]:
+        last = {name: node for node in self.graph.nodes for name in (*node.inputs, *node.outputs) if name}
+        dying = defaultdict(list)
+        for name, node in last.items():
+            if name not in self.graph.outputs:
+                dying[node].append(name)
+        return dying
+
+    def start(self, feeds: Tensors) -> Tensors:
+        return {**self.graph.constants, **feeds}
+
+    def advance(self, node: Node, live: Tensors, outputs: Tensors) -> None:
+        live.update(outputs)
+        for name in self._dying[node]:
+            del live[name]
+
+    def wide(self, node: Node, live: Tensors, steps: Tensors | None = None) -> Tensors:
+        if moved := self._moved(node, live):
+            return moved
+        if node not in self._wide_programs:  # kept, since it holds the packed weights
+            self._wide_programs[node] = self._compile(replace(node, pinned=""), live, self._wide, mixed=False)
+        return _call(self._wide_programs[node], node, live, steps)
+
+    def wide_on_other_constants(self, node: Node, live: Tensors) -> Tensors:
+        return _call(self._compile(replace(node, pinned=""), live, self._wide, mixed=False), node, live, None)
+
+    def narrow(self, node: Node, live: Tensors, steps: Tensors | None = None) -> Tensors:
+        return self._moved(node, live) or _call(
+            self._compile(node, live, self._narrow, self._mixed), node, live, steps
+        )
+
+    def _moved(self, node: Node, live: Tensors) -> Tensors | None:
+        """Moves give views here, so that a transposed weight is not held twice."""
+        if node not in self._moves:
+            return None
+        arrays = [live[name] if name else None for name in node.inputs]
+        try:
+            results = arrays[0] if node.op in CASTS else MOVES[node.op](*arrays, **node.attributes)
+        except (Error, ValueError, LookupError, TypeError, ArithmeticError):
+            return None  # the walk will meet the same fault, and explain it
+        results = results if isinstance(results, tuple | list) else [results]
+        named = {name: np.asarray(each) for name, each in zip(node.outputs, results, strict=False) if name}
+        return named if len(results) >= len(node.outputs) else None
+
+    def _compile(self, node: Node, live: Tensors, emulator: Emulator, mixed: bool) -> Program:
+        graph, constants, inputs = self.graph, {}, {}
+        for name in filter(None, node.inputs):
+            array, declared = live[name], graph.types[name].dtype
+            if name in self.given and name in graph.constant_names and array.dtype == declared:
+                constants[name] = array
+            else:
+                inputs[name] = TensorType(array.dtype if declared is None else declared, array.shape)
+        piece = Graph((node,), inputs, tuple(filter(None, node.outputs)), constants, mixed=mixed)
+        if self._fallback and not emulator.supports(node, piece):
+            return self._fallback.compile(piece)
+        return emulator.compile(piece)
+
+
+def _call(program: Program, node: Node, live: Tensors, steps: Tensors | None) -> Tensors:
+    feeds = {name: live[name] for name in node.inputs if name}
+    if steps is None or not isinstance(program, Walk):
+        return program(feeds)
+
+    def keep(node: Node, name: str, array: np.ndarray) -> None:
+        if name not in node.outputs:
+            steps[name.removeprefix(f"{node.name}/")] = array
+
+    return program(feeds, keep)

@@ -1,0 +1,76 @@
+"""One node alone under the profile, on the wide run's inputs: whatever goes wrong there is its own doing."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fakelowp.graph import Node, Tensors
+from fakelowp.scanning.measures import Limits, is_float, plain, worst_error
+from fakelowp.scanning.stepping import Stepper
+
+RESULT = "result"
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    got: np.ndarray
+    want: np.ndarray
+
+
+class Trial:
+    """`true` has the node's outputs in the wide run; `got` and `want` are those to compare.
+
+    A computed input that the format cannot hold is its producer's fault. So both sides get it as
+    infinite or zero, and `want` differs from `true` where that matters.
+    """
+
+    def __init__(self, stepper: Stepper, node: Node, live: Tensors) -> None:
+        self.stepper, self.node = stepper, node
+        limits = Limits(stepper.arithmetic(node).for_results)
+        self.inputs = {
+            name: live[name] if name in stepper.given else limits.without_lost(live[name])
+            for name in filter(None, node.inputs)
+        }
+        self._want_steps: Tensors = {}
+        self._got_steps: Tensors = {}
+        self.true = self.want = stepper.wide(node, live, self._want_steps)
+        if any(array is not live[name] for name, array in self.inputs.items()):
+            self.want = stepper.wide(node, self.inputs, self._want_steps)
+        self.got = stepper.narrow(node, self.inputs, self._got_steps)
+
+    @cached_property
+    def error(self) -> float:
+        return worst_error(self.got, self.want, self.node.outputs)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """The float steps that both runs took, in order, and then the results."""
+        pairs = [(name, got, self._want_steps.get(name)) for name, got in self._got_steps.items()]
+        pairs += [
+            ("square" if self._squares() else RESULT, got, self.want[name]) for name, got in self.got.items()
+        ]
+        return [
+            Step(name, plain(got), plain(want))
+            for name, got, want in pairs
+            if want is not None and want.size and is_float(want) and got.shape == want.shape
+        ]
+
+    def _squares(self) -> bool:
+        op, names = self.node.op, self.node.inputs
+        return (op == "Mul" and names[0] == names[1]) or (op == "Pow" and (self.inputs[names[1]] == 2).all())
+
+    def damaged(self) -> Tensors:
+        """The wide run's outputs with this node's own error in them, and no other."""
+        if self.want is self.true:
+            return self.got
+        return {name: _shifted(true, self.got[name], self.want[name]) for name, true in self.true.items()}
+
+
+def _shifted(true: np.ndarray, got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    if not true.shape == got.shape == want.shape:
+        return got
+    if not is_float(true):
+        return np.where(got == want, true, got)
+    return np.where(np.isfinite(want), plain(got) + (plain(true) - plain(want)), plain(true))

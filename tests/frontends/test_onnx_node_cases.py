@@ -1,0 +1,78 @@
+"""ONNX's own backend node tests, for every operator that we list."""
+
+import re
+import warnings
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+
+import fakelowp
+from fakelowp.frontends import load_model
+from fakelowp.graph.coverage import BUILT_IN
+from fakelowp.graph.export import to_onnx
+from fakelowp.graph.inference import static_shape
+from fakelowp.operators import OWN
+from tests.shared_material import ROOT
+
+# What docs/models.md says is out of scope. These must be refused, not answered wrongly.
+REFUSED = re.compile(
+    r"test_(training_dropout(_default)?(_mask)?$|equal_string|identity_(sequence|opt)|cast_e8m0"
+    r"|scatter.*(mean|add|mul|max|min|duplicate))"
+)
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def assert_matches(got, want, case):
+    assert got.shape == want.shape
+    if want.dtype.kind in "biu":
+        np.testing.assert_array_equal(got, want, strict=True)
+        return
+    assert got.dtype in (want.dtype, np.float32)  # the fp32 profile does not round to a narrower type
+    rtol = 2**-6 if want.dtype.name == "bfloat16" else case.rtol  # as in ONNX's runner
+    np.testing.assert_allclose(got.astype(want.dtype).astype(float), want.astype(float), rtol, case.atol)
+
+
+def check_case(case):
+    for inputs, outputs in case.data_sets:
+        graph, feeds = load_model(case.model, tuple(map(as_array, inputs)))
+        exported = to_onnx(
+            graph, {name: as_array(each).ndim for name, each in zip(graph.outputs, outputs, strict=True)}
+        )
+        onnx.checker.check_model(exported)
+        for model, backend in ((graph, "reference:fp32"), (exported, "emulator:fp32")):
+            results = fakelowp.run(model, feeds, backend)
+            for (name, got), want in zip(results.items(), map(as_array, outputs), strict=True):
+                assert_matches(got, want, case)
+                assert graph.types[name].dtype == want.dtype
+                assert static_shape(graph.types[name]) in (None, want.shape)
+
+
+def test_onnx_node_cases_pass_on_both_engines():
+    """One test, since collecting the cases takes longer than running them."""
+    with warnings.catch_warnings(action="ignore"):
+        cases = [
+            case
+            for case in collect_testcases()
+            if "_expanded" not in case.name
+            and all(node.op_type in {*BUILT_IN, "Constant"} for node in case.model.graph.node)
+        ]
+    passed, refused, failures = [], [], {}
+    for case in cases:
+        try:
+            check_case(case)
+            passed.append(case)
+        except (fakelowp.Error, AssertionError, onnx.checker.ValidationError) as error:
+            if isinstance(error, fakelowp.Unsupported) and REFUSED.match(case.name):
+                refused.append(case)
+            else:
+                failures[case.name] = str(error)[:300]
+    assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())
+    covered = {node.op_type for case in passed for node in case.model.graph.node}
+    assert BUILT_IN - covered == {*OWN}
+    if onnx.__version__ in (text := (ROOT / "docs/models.md").read_text()):
+        assert f"{len(passed):,} pass" in text
+        assert f"other {len(refused)} " in text

@@ -1,0 +1,122 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+
+import fakelowp
+from fakelowp.cli import main
+from fakelowp.frontends import load_model
+from tests.frontends.onnx_builders import onnx_runtime, parse
+from tests.scanning.cases import CASES
+
+
+@pytest.fixture
+def fix(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(model, feeds, *arguments):
+        onnx.save(model, "m.onnx")
+        np.savez("in.npz", **feeds)
+        return CliRunner().invoke(main, ["fix", "m.onnx", "--inputs", "in.npz", *arguments])
+
+    return invoke
+
+
+def kept(result):
+    assert result.exit_code == 0, result.output
+    report = json.loads(result.stdout)
+    onnx.checker.check_model(report["output"], full_check=True)
+    with open(report["names"]) as names:
+        assert names.read().splitlines() == report["fp32_nodes"]
+    return report["fp32_nodes"]
+
+
+NEEDED = {
+    "square": ["y"],
+    "square, decomposed": ["square", "variance"],
+    "late NaN": ["product", "y"],
+    "late NaN, decomposed": ["product", "square", "mean", "padded", "root", "y"],
+    "epsilon": ["y"],
+    "epsilon, decomposed": ["padded", "deviation"],
+    "mask": ["masked", "y"],
+    "mask, decomposed": ["masked", "top", "low"],
+    "stall": ["y"],
+    "stall, as a product": ["y"],
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fix_restores_the_right_value_with_only_the_nodes_that_it_needs(fix, name):
+    case = CASES[name]
+    result = fix(case.model, case.feeds, "--json")
+    assert kept(result) == NEEDED[name]
+    assert json.loads(result.stdout)["minimal"]
+    for backend in ("reference:fp16", "emulator:fp16"):
+        np.testing.assert_allclose(fakelowp.run("m-mixed.onnx", case.feeds, backend)["y"], case.right, 2e-3)
+    np.testing.assert_allclose(onnx_runtime("m-mixed.onnx", case.feeds)["y"], case.right, 2e-3)
+    assert not fakelowp.scan("m-mixed.onnx", case.feeds).harmful
+
+
+def test_the_rest_is_narrow_and_the_interface_is_unchanged(fix):
+    text = """(float[N,1,2,2] x, int64[N] n) => (float[?,?,?,?] y, float[?,?,?,?] a, int64[?] m)
+    <float[1,1,1,1] w = {2}, float[4] scales = {1, 1, 2, 2}> {
+        a = Conv(x, w)  b = Resize(a, "", scales)  s = Mul(b, b)  t = Transpose(s)  r = Sqrt(t)
+        f = Cast<to = 1>(n)  size = Shape(r)  z = ConstantOfShape(size)  y = Sum(r, f, z)  m = Neg(n) }"""
+    feeds = {"x": np.full((1, 1, 2, 2), 200, np.float32), "n": np.array([3])}
+    assert kept(fix(parse(text), feeds, "--json", "--output", "out/f.onnx")) == ["s", "r"]
+    before, after = load_model("m.onnx")[0], load_model("out/f.onnx")[0]
+    assert (after.inputs, after.outputs) == (before.inputs, before.outputs)
+    assert [after.types[name].dtype for name in after.outputs] == [np.float32, np.float32, np.int64]
+    narrow = [node.name for node in after.nodes if after.types[node.outputs[0]].dtype == np.float16]
+    assert {"a", "b", "y"} <= {*narrow}
+    assert sorted(array.dtype.name for array in after.constants.values()) == ["float16", "float32"]
+    assert (onnx_runtime("out/f.onnx", feeds)["y"] == 403).all()
+
+
+def test_cancellation_needs_the_nodes_before_it(fix):
+    text = """(float[N] x) => (float[?] y) <float c = {1000}>
+    { a = Tanh(x)  b = Add(a, c)  d = Sub(b, c)  y = Sigmoid(d) }"""
+    assert kept(fix(parse(text), {"x": np.float32([0.2, -0.3])}, "--json")) == ["b", "d"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float16[N] x) => (float16[?] y) { s = Mul(x, x)  t = Abs(s)  y = Sqrt(t) }",
+        "(float[N] x) => (float[?] y) { a = Abs(x)  h = Cast<to = 10>(a)  s = Mul(h, h)  t = Abs(s)"
+        "  w = Cast<to = 1>(t)  y = Sqrt(w) }",
+    ],
+)
+def test_a_model_that_is_already_half_or_mixed(fix, text):
+    assert kept(fix(parse(text), {"x": np.float32([300])}, "--json"))[:2] == ["s", "t"]
+    assert fakelowp.run("m-mixed.onnx", [300], "reference:fp16")["y"] == 300
+
+
+def test_a_sound_model_needs_no_node(fix):
+    result = fix(CASES["square"].model, {"x": np.float32([1, 2, 3, 4])})
+    assert (result.exit_code, result.stdout[:18]) == (0, "No node needs fp32")
+
+
+def test_bf16(fix):
+    assert kept(
+        fix(CASES["stall"].model, CASES["stall"].feeds, "--json", "--profile", "fp16,format=bf16")
+    ) == ["y"]
+
+
+def test_it_says_so_when_no_set_works(fix, tmp_path):
+    result = fix(parse("(float16[N] x) => (float16[?] y) { y = Mul(x, x) }"), {"x": np.float16([300])})
+    assert result.exit_code == 1
+    assert result.stdout.startswith("No set of nodes fixes the model")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.npz", "m.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--output", "m.onnx"], "another --output"), (["--profile", "fp32"], "fp16 or bf16")],
+)
+def test_bad_requests(fix, arguments, message):
+    result = fix(CASES["stall"].model, CASES["stall"].feeds, *arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr

@@ -1,0 +1,93 @@
+"""Four public models. The first run downloads and exports them."""
+
+import json
+import tracemalloc
+
+import onnx
+import pytest
+from click.testing import CliRunner
+
+import fakelowp
+from fakelowp.cli import main
+from fakelowp.frontends import load_model
+from fakelowp.scanning.measures import relative_error
+from tests import real_models
+from tests.frontends.onnx_builders import onnx_runtime
+from tests.shared_material import require
+
+
+def real_model(name):
+    pytest.importorskip("transformers")
+    try:
+        return real_models.real_model(name)
+    except OSError as error:
+        require(False, f"cannot fetch {name}: {error}")
+
+
+def only(outputs):
+    (array,) = outputs.values()
+    return array
+
+
+def overflows(findings):
+    return [finding for finding in findings if finding.event == "overflow"]
+
+
+@pytest.mark.parametrize("name", real_models.NAMES)
+def test_fp32_matches_onnx_runtime_within_three_times_the_weights(name):
+    path, feeds = real_model(name)
+    want = only(onnx_runtime(path, feeds))
+    weights = sum(array.nbytes for array in load_model(path)[0].constants.values())
+    tracemalloc.start()
+    try:
+        got = only(fakelowp.run(path, feeds, "emulator:fp32"))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert relative_error(got, want) < 1e-4
+    assert weights < peak < 3 * weights
+
+
+def test_flan_t5_gives_zeros_because_of_the_square_in_rms_norm():
+    path, feeds = real_model("flan-t5-small")
+    assert not only(fakelowp.run(path, feeds, "emulator:fp16")).any()
+    first = fakelowp.scan(path, feeds).findings[0]
+    assert (first.op, first.step, first.event, first.effect) == ("Pow", "square", "overflow", 1)
+    assert first.module.endswith("layer_norm")
+
+
+def test_the_flan_t5_that_fix_writes_is_right_on_tvm(tmp_path):
+    pytest.importorskip("tvm")
+    path, feeds = real_model("flan-t5-small")
+    fixed = tmp_path / "fixed.onnx"
+    arguments = ["fix", path, "--inputs", path.with_name("inputs.npz"), "--output", fixed, "--json"]
+    report = json.loads(CliRunner().invoke(main, list(map(str, arguments))).stdout)
+    assert len(report["fp32_nodes"]) < report["nodes"] / 5
+    onnx.checker.check_model(fixed, full_check=True)
+    assert relative_error(only(fakelowp.run(fixed, feeds, "tvm")), only(onnx_runtime(path, feeds))) < 0.02
+
+
+def test_resnet_has_no_overflow():
+    result = fakelowp.scan(*real_model("resnet18"))
+    assert not result.harmful
+    assert not overflows(result.findings)
+
+
+def test_only_minilms_mask_overflows():
+    """It computes (1 - mask) * -3.4e38, which is harmless unless the constant becomes -inf."""
+    path, feeds = real_model("minilm")
+    clamped = fakelowp.scan(path, feeds, "fp16,constant_overflow=saturate")
+    assert not clamped.harmful
+    assert "/Mul" in [finding.node for finding in overflows(clamped.findings)]
+    assert [each.node for each in fakelowp.scan(path, feeds, "fp16,constant_overflow=inf").harmful] == [
+        "/Mul"
+    ]
+
+
+def test_distilgpt2s_gelu_overflows_harmlessly_and_its_layer_norm_needs_fp32_steps():
+    path, feeds = real_model("distilgpt2")
+    result = fakelowp.scan(path, feeds, "fp16-acc32")
+    assert not result.harmful
+    assert "Pow" in {finding.op for finding in overflows(result.findings)}
+    strict = fakelowp.scan(path, feeds, "fp16")
+    assert {(each.op, each.step) for each in overflows(strict.harmful)} == {("LayerNormalization", "square")}
