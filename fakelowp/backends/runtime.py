@@ -80,7 +80,7 @@ class Runtime(ABC):
             cause = next(
                 (line for line in lines if "error:" in line.lower() and "Traceback" not in line), lines[0]
             )
-            raise kind(f"{self._runtime}: {_brief(cause)}", getattr(error, "stderr", "") or text) from error
+            raise kind(_brief(cause), getattr(error, "stderr", "") or text) from error
 
 
 def _brief(line: str) -> str:

@@ -54,7 +54,11 @@ class Tvm(Compiler):
 def _imported(model: onnx.ModelProto) -> tvm.IRModule:
     # The front end prints what it then raises, and warns of each name that it changes.
     with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        return onnx_frontend.from_onnx(model)
+        module = onnx_frontend.from_onnx(model)
+    # TVM's usual step after importing. It would turn a BatchNorm that trains into one that does not.
+    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
+    trains = any(attribute.name == "training_mode" and attribute.i for attribute in attributes)
+    return module if trains else relax.transform.DecomposeOpsForInference()(module)
 
 
 def _folds_nothing(node: Node, graph: Graph) -> bool:
