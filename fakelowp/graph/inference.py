@@ -43,14 +43,14 @@ class Inference:
 
     def __init__(self, inputs: Mapping[str, TensorType], constants: Mapping[str, np.ndarray]) -> None:
         self.types = dict(inputs)
-        self._values: dict[str, np.ndarray] = {}
+        self.values: dict[str, np.ndarray] = {}
         for name, array in constants.items():
             self.add_constant(name, array)
 
     def add_constant(self, name: str, array: np.ndarray) -> None:
         self.types[name] = TensorType.of(array)
         if array.size <= _SMALL:
-            self._values[name] = array
+            self.values[name] = array
 
     def add_node(self, node: Node) -> None:
         inputs = [self.types.get(name, _UNKNOWN) if name else None for name in node.inputs]
@@ -64,7 +64,7 @@ class Inference:
         if types and not node.domain and all(map(_is_small, types)):
             try:
                 with np.errstate(all="ignore"):
-                    self._values.update(zip(node.outputs, self._evaluate(node, inputs), strict=False))
+                    self.values.update(zip(node.outputs, self._evaluate(node, inputs), strict=False))
             except _INVALID:
                 return  # running the node will say what is wrong with it
 
@@ -78,9 +78,9 @@ class Inference:
             return [TensorType(made_dtype(node))]
         known = _with_one_float_type(node, {name: self.types[name] for name in node.inputs if name})
         values = {
-            name: tensor_proto(self._values[name].astype(type.dtype, copy=False))
+            name: tensor_proto(self.values[name].astype(type.dtype, copy=False))
             for name, type in known.items()
-            if name in self._values
+            if name in self.values
         }
         protos = {name: type_proto(type) for name, type in known.items()}
         found = onnx.shape_inference.infer_node_outputs(schema, node_proto(node), protos, values)
@@ -89,11 +89,11 @@ class Inference:
     def _evaluate(self, node: Node, inputs: list[TensorType | None]) -> Sequence[np.ndarray]:
         if node.op in ("Shape", "Size") and inputs[0] and (shape := static_shape(inputs[0])) is not None:
             return [MOVES[node.op](np.broadcast_to(False, shape), **node.attributes)]
-        if node.op in ("Cast", "CastLike") and node.inputs[0] in self._values:
-            return [self._values[node.inputs[0]].astype(self.types[node.outputs[0]].dtype)]
-        if not all(name in self._values for name in node.inputs if name):
+        if node.op in ("Cast", "CastLike") and node.inputs[0] in self.values:
+            return [self.values[node.inputs[0]].astype(self.types[node.outputs[0]].dtype)]
+        if not all(name in self.values for name in node.inputs if name):
             return []
-        arrays = [self._values.get(name) if name else None for name in node.inputs]
+        arrays = [self.values.get(name) if name else None for name in node.inputs]
         function = MOVES.get(node.op)
         if not function and not any(array is not None and format_of(array.dtype) for array in arrays):
             function = PREDICATES.get(node.op) or INTEGER_OPERATORS.get(node.op)
