@@ -2,38 +2,40 @@
 
 import argparse
 import sys
+from string import Template
 
 import numpy as np
 import onnx.parser
 
 import fakelowp
 
-IMAGES = "float[10,64,56,56]"
-BATCH_NORM = f"({IMAGES} x, float[64] weight, float[64] bias, float[64] mean, float[64] var)"
+SIZES = {"image": "1,3,224,224", "features": "1,64,112,112", "rows": 32, "maps": "10,64,56,56"}
+SMALL_SIZES = {"image": "1,3,16,16", "features": "1,64,8,8", "rows": 2, "maps": "2,64,6,6"}
+BATCH_NORM = "(float[$maps] x, float[64] weight, float[64] bias, float[64] mean, float[64] var)"
 
 # ONNX's momentum, like MXNet's, weighs the old statistics: 0.9 here is torch's 0.1.
 LAYERS = {
     "Conv2d": """
-        (float[1,3,224,224] x, float[64,3,7,7] weight, float[64] bias) => (float[1,64,112,112] y) {
+        (float[$image] x, float[64,3,7,7] weight, float[64] bias) => (float[$features] y) {
             y = Conv <strides = [2, 2], pads = [3, 3, 3, 3]> (x, weight, bias)
         }""",
     "Linear": """
-        (float[32,1024] x, float[512,1024] weight, float[512] bias) => (float[32,512] y) {
+        (float[$rows,1024] x, float[512,1024] weight, float[512] bias) => (float[$rows,512] y) {
             y = Gemm <transB = 1> (x, weight, bias)
         }""",
     "BatchNorm2d-training": f"""
-        {BATCH_NORM} => ({IMAGES} y, float[64] running_mean, float[64] running_var) {{
+        {BATCH_NORM} => (float[$maps] y, float[64] running_mean, float[64] running_var) {{
             y, running_mean, running_var =
                 BatchNormalization <training_mode = 1, momentum = 0.9> (x, weight, bias, mean, var)
         }}""",
     "BatchNorm2d-inference": f"""
-        {BATCH_NORM} => ({IMAGES} y) {{
+        {BATCH_NORM} => (float[$maps] y) {{
             y = BatchNormalization (x, weight, bias, mean, var)
         }}""",
-    "PReLU": f"""
-        ({IMAGES} x, float[64,1,1] weight) => ({IMAGES} y) {{
+    "PReLU": """
+        (float[$maps] x, float[64,1,1] weight) => (float[$maps] y) {
             y = PRelu (x, weight)
-        }}""",
+        }""",
 }
 
 
@@ -50,13 +52,19 @@ def main(arguments=None):
     parser.add_argument("--against", default="mxnet")
     parser.add_argument("--criterion", default="bound")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--small", action="store_true", help="use small batches and images")
     options = parser.parse_args(arguments)
     status = 0
     for name in options.layer or LAYERS:
-        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> layer {LAYERS[name]}')
+        text = Template(LAYERS[name]).substitute(SMALL_SIZES if options.small else SIZES)
+        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> layer {text}')
         rng = np.random.default_rng(options.seed)
         feeds = {value.name: draw(rng, value) for value in model.graph.input}
         gradients = {"y": draw(rng, model.graph.output[0])}
+        if "BatchNorm" in name:
+            # A loss's gradient depends on x. Were it pure noise, the weight's gradient would cancel
+            # to less than the rounding error that its sum is allowed, and be inconclusive.
+            gradients["y"] += feeds["x"]
         try:
             report = fakelowp.check(
                 model, feeds, options.backend, options.against, options.criterion, output_gradients=gradients

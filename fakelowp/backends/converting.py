@@ -6,13 +6,14 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+from ml_dtypes import finfo
 
 from fakelowp.backends.protocol import Backend, Program
 from fakelowp.errors import Error
 from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.graph.precision import data_positions, made_dtype
 from fakelowp.profiles import parse_format
-from fakelowp.profiles.formats import format_of
+from fakelowp.profiles.formats import FP32, format_of
 
 # Their parameters follow the data. Other operators' parameters, such as scales, keep their type.
 _ONE_TYPE = ("Pow", "BatchNormalization", "SparseLengthsReduce")
@@ -74,7 +75,7 @@ def convert(graph: Graph, dtype: np.dtype) -> Graph:
         for name, type in graph.inputs.items()
     }
     constants = {
-        name: array if name in kept else _cast(array, dtype) for name, array in graph.constants.items()
+        name: array if name in kept else _constant(array, dtype) for name, array in graph.constants.items()
     }
     nodes = tuple(_retyped(node, dtype) if kept.isdisjoint(node.outputs) else node for node in graph.nodes)
     return replace(graph, nodes=nodes, inputs=inputs, constants=constants, mixed=None)
@@ -100,7 +101,7 @@ def _retyped(node: Node, dtype: np.dtype) -> Node:
 
         changed = {"to": np_dtype_to_tensor_dtype(dtype)}
     else:
-        changed = {"value": _cast(node.attributes.get("value", np.zeros(1)), dtype)}
+        changed = {"value": _constant(node.attributes.get("value", np.zeros(1)), dtype)}
     return replace(node, attributes={**node.attributes, **changed})
 
 
@@ -113,6 +114,13 @@ def _cast(array: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
         return array
     with np.errstate(all="ignore"):
         return array.astype(dtype, copy=False)
+
+
+def _constant(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """As in the profiles, a mask's "lowest number", -FLT_MAX, becomes that of the new type."""
+    if array.dtype == np.float32 and (extreme := np.abs(array) == FP32.largest).any():
+        array = np.where(extreme, np.sign(array) * min(float(finfo(dtype).max), FP32.largest), array)
+    return _cast(array, dtype)
 
 
 def _fed(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Tensors:

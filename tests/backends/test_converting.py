@@ -36,3 +36,9 @@ def test_results_come_back_in_the_declared_type():
     y = backend.compile(GRAPH)({"x": np.float32([[[0.1, 1e5]]]), "count": np.array(0)})["y"]
     assert y.dtype == FLOAT
     assert y.ravel().tolist() == [np.float16(0.1)] * 2 + [np.inf] * 2
+
+
+def test_the_lowest_float_stays_finite():
+    mask = np.float32([np.finfo(np.float32).min, -1e30, 0])
+    graph = Graph((Node("Neg", ("mask",), ("y",)),), {}, ("y",), {"mask": mask})
+    assert convert(graph, HALF).constants["mask"].tolist() == [-65504, -np.inf, 0]

@@ -4,7 +4,7 @@ import sys
 
 import fakelowp
 from fakelowp.backends import list_backends, load_backend
-from fakelowp.strategies import case_at
+from tests.backends.real import sweep
 from tests.shared_material import ROOT
 
 EXAMPLE = ROOT / "examples" / "backend"
@@ -23,6 +23,6 @@ def test_the_example_installs_and_is_checked(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "site")
     assert ("numpy", True) in [(each.name, each.usable) for each in list_backends()]
     assert isinstance(load_backend("numpy,isolate=false"), fakelowp.Backend)
-    for op in ("Add", "MatMul", "Tanh"):
-        case = case_at(op, 1, 0, dtype="fp16", regime="integers")
-        assert set(fakelowp.check(case.graph, case.feeds, "numpy").placement.values()) == {"numpy"}
+    status, result = sweep("Add MatMul --backend numpy --examples 25")
+    assert status == 0
+    assert result["verdicts"]["pass"] >= 40

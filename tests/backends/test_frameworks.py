@@ -13,7 +13,7 @@ from fakelowp.checking import Verdict, examine
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.model import single_node
 from fakelowp.strategies import case_at
-from tests.backends.real import real_backend
+from tests.backends.real import real_backend, sweep
 from tests.shared_material import ROOT, require
 
 EXAMPLES = ROOT / "examples" / "frameworks"
@@ -21,7 +21,7 @@ EXAMPLES = ROOT / "examples" / "frameworks"
 
 def test_the_comparison_passes_forward_and_backward(capsys):
     real_backend("torch"), real_backend("mxnet")
-    assert runpy.run_path(str(EXAMPLES / "torch_vs_mxnet.py"))["main"]([]) == 0
+    assert runpy.run_path(str(EXAMPLES / "torch_vs_mxnet.py"))["main"](["--small"]) == 0
     report = capsys.readouterr().out
     assert report.count(": Pass (torch against mxnet, criterion bound)") == 5
     assert report.count("x.grad: largest difference") == report.count("weight.grad: largest difference") == 5
@@ -80,11 +80,11 @@ def extension(tmp_path_factory):
 
 
 def test_an_extensions_operators_are_checked(extension):
+    right, wrong = (f"mxnet,library={extension},Tanh={op}" for op in ("my_tanh", "fast_tanh"))
+    assert sweep(f"Tanh --backend {right} --gradients --examples 12")[0] == 0
+    status, result = sweep(f"Tanh --backend {wrong} --examples 2")
+    assert (status, result["failures"][0]["verdict"]) == (1, "wrong answer")
     feeds = {"x": np.linspace(-2, 2, 9, dtype=np.float32)}
-    graph, gradients = single_node("Tanh", feeds), {"y": np.ones(9, np.float32)}
-    right, wrong = (real_backend(f"mxnet,library={extension},Tanh={op}") for op in ("my_tanh", "fast_tanh"))
-    assert examine(graph, feeds, right, "exact", output_gradients=gradients).verdict is Verdict.PASS
-    assert examine(graph, feeds, wrong, "exact").verdict is Verdict.WRONG_ANSWER
     half = {"x": feeds["x"].astype(np.float16)}
     assert examine(single_node("Tanh", half), half, right, "exact").verdict is Verdict.UNSUPPORTED
 

@@ -78,6 +78,19 @@ def test_only_tvm_accumulates_products_in_half_precision(name, total):
     assert run(name, "MatMul", np.ones((1, 3000), np.float16), np.ones((3000, 1), np.float16)).item() == total
 
 
+@pytest.mark.parametrize("name", ["tvm", "iree"])
+def test_computed_axes_and_half_batch_norm_compile(name):
+    nodes = (
+        Node("BatchNormalization", ("x", "one", "one", "one", "one"), ("normal",), {"epsilon": 3.0}),
+        Node("Shape", ("one",), ("axes",)),
+        Node("ReduceSum", ("normal", "axes"), ("y",)),
+    )
+    x = np.full((1, 2, 4), 5, np.float16)
+    graph = Graph(nodes, {"x": TensorType.of(x)}, ("y",), {"one": np.ones(2, np.float16)})
+    y = real_backend(name).compile(graph)({"x": x})["y"]
+    assert (y.dtype, y.tolist()) == (np.float16, [[[12], [12]]])
+
+
 def test_tvm_is_true_half():
     assert run("tvm", "Softmax", np.zeros(4096, np.float16)).sum(dtype=float) == 2
     assert run("tvm", "Tanh", np.float16([1e-4])).item() == 0

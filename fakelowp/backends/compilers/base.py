@@ -14,6 +14,7 @@ from fakelowp.backends.protocol import Program
 from fakelowp.backends.runtime import Runtime, declared_feeds, is_static
 from fakelowp.errors import BackendFailure, CompileFailure, Unsupported
 from fakelowp.graph import Graph, Node, Tensors
+from fakelowp.graph.inference import Inference
 from fakelowp.operators import OWN, PREPARING
 
 # Takes the model's inputs and gives its outputs, both in order.
@@ -39,8 +40,10 @@ class Compiler(Runtime):
 
     def compile(self, graph: Graph) -> Program:
         self._require_known(graph)
-        if self.needs_static_shapes and not all(map(is_static, graph.inputs.values())):
-            raise Unsupported(f"{self._runtime} compiles for known shapes, and this graph's inputs have none")
+        if self.needs_static_shapes:
+            if not all(map(is_static, graph.inputs.values())):
+                raise Unsupported(f"{self._runtime} compiles for known shapes, and the inputs have none")
+            graph = _with_shapes_folded(graph)
         outputs = tuple(dict.fromkeys(graph.outputs))
         executable = self._executable(replace(graph, outputs=outputs).to_onnx())
 
@@ -64,3 +67,25 @@ class Compiler(Runtime):
             if len(self._executables) > _CACHED_MODELS:
                 self._executables.popitem(last=False)
         return executable
+
+
+def _with_shapes_folded(graph: Graph) -> Graph:
+    """Exporters compute shapes and axes with small integer tensors, where these compilers need constants."""
+    inference = Inference(graph.inputs, graph.constants)
+    nodes, folded = [], {}
+    for node in graph.nodes:
+        inference.add_node(node)
+        values = {name: inference.values.get(name) for name in node.outputs if name}
+        known = {
+            name: value for name, value in values.items() if value is not None and value.dtype.kind == "i"
+        }
+        if len(known) == len(values) and known.keys().isdisjoint(graph.outputs):
+            folded |= known
+        else:
+            nodes.append(node)
+    if not folded:
+        return graph
+    return replace(
+        replace(graph, nodes=tuple(nodes), constants={**graph.constants, **folded}).pruned(),
+        inputs=graph.inputs,
+    )
