@@ -41,7 +41,7 @@ def _by_sign(x: Interval, below_zero: Interval) -> Interval:
 
 @rule("PRelu")
 def prelu(claim: Claim, x: Interval, slope: Interval) -> Interval:
-    scaled = claim.wide(x.limited(-np.inf, 0) * slope)
+    scaled = also(claim.wide(x.limited(-np.inf, 0) * slope), slope.has_zero, ZERO)
     return also(_by_sign(x, scaled), x.has_zero, scaled)
 
 

@@ -27,6 +27,8 @@ _OWN_UNIT = 2.0**-51
 # A vectorised math library's error, in fp32 roundings.
 _LIBRARY_ROUNDINGS = 8
 
+# ONNX's own definitions take the variance as the mean square less the squared mean, in fp32.
+_DEFINED_IN_ONE_PASS = ("LayerNormalization", "GroupNormalization")
 _ROUNDING_INSIDE = ("Attention", "Einsum", "Int8Swish", "TanhInt8Quantize", "LayerNormInt8Quantize")
 _RECIPE_KNOBS = {
     "Sum": "sum",
@@ -163,11 +165,11 @@ class Claim:
 
 
 @lru_cache(maxsize=256)
-def default_claim(format: Format) -> Claim:
+def default_claim(op: str, format: Format) -> Claim:
     """The graph's own type, with fp32 for sums, statistics and library functions."""
     arithmetic = Arithmetic(format=format, accumulator=FP64 if format == FP64 else FP32)
     wide = Precision(arithmetic.for_wide_steps)
-    return Claim(arithmetic, Precision(arithmetic.for_results), wide, wide, None)
+    return Claim(arithmetic, Precision(arithmetic.for_results), wide, wide, None, op in _DEFINED_IN_ONE_PASS)
 
 
 def profile_claim(op: str, arithmetic: Arithmetic) -> Claim:
@@ -178,6 +180,8 @@ def profile_claim(op: str, arithmetic: Arithmetic) -> Claim:
     sums = arithmetic.for_block_totals if arithmetic.for_sums.subnormals == "keep" else arithmetic.for_sums
     products = arithmetic.for_products
     claim = Claim(arithmetic, step, step, Precision(sums), Precision(products) if products else None)
+    if op in _DEFINED_IN_ONE_PASS and not step.rounding.format.is_narrow:
+        claim = replace(claim, one_pass_variance=True)
     if knob in ("layer_norm", "sparse_lengths") and recipe not in ("stepwise", "stashed"):
         return Claim(arithmetic, narrow, narrow, narrow, narrow, one_pass_variance=True)
     if (

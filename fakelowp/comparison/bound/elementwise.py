@@ -129,8 +129,8 @@ def mean(claim: Claim, *inputs: Interval) -> Interval:
 
 @rule("Clip")
 def clip(claim: Claim, x: Interval, low: Interval | None = None, high: Interval | None = None) -> Interval:
-    low, high = (
-        between(end, end) if x is None else x.reshape(()) for x, end in ((low, -np.inf), (high, np.inf))
-    )
+    # ONNX makes an absent limit the type's largest value, and many devices apply none.
+    unlimited = between(claim.result.largest, np.inf)
+    low, high = low.reshape(()) if low else -unlimited, high.reshape(()) if high else unlimited
     y = minimum(maximum(x, low), high)
     return also(y, x.nan, hull(low, high))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fakelowp.comparison.bound.intervals import MINUS_INFINITY, PLUS_INFINITY, Array, Interval
-from fakelowp.comparison.bound.propagation import Propagation
+from fakelowp.comparison.bound.propagation import enclose
 from fakelowp.graph import Graph
-from fakelowp.profiles import Profile, Rounding, load_profile
+from fakelowp.profiles import Format, Profile, Rounding, load_profile
 from fakelowp.profiles.formats import format_of
 from fakelowp.reference import round_to
 
@@ -39,15 +39,16 @@ def judge(
     graph: Graph,
     feeds: Mapping[str, Array],
     outputs: Mapping[str, Array],
-    profile: str | Profile | None = None,
+    profile: str | Profile | Format | None = None,
 ) -> dict[str, Judgement]:
     """Judges each of the graph's outputs that `outputs` holds.
 
     `profile` states the precisions claimed; by default, the graph's own types with an fp32 accumulator.
+    A format stands for that default on the graph converted to it.
     An output that later nodes read is their input as it was observed, which judges node by node.
     """
-    claimed = None if profile is None else load_profile(profile)
-    intervals = Propagation(graph, feeds, claimed).run(outputs)
+    claimed = load_profile(profile) if isinstance(profile, str) else profile
+    intervals = enclose(graph, feeds, outputs, claimed)
     return {name: _judged(intervals[name], outputs[name]) for name in graph.outputs if name in outputs}
 
 

@@ -7,7 +7,17 @@ import numpy as np
 
 from fakelowp.comparison.bound.claims import Claim, Precision
 from fakelowp.comparison.bound.elementwise import root
-from fakelowp.comparison.bound.intervals import ANYTHING, ONE, ZERO, Interval, also, exactly, hull, squared
+from fakelowp.comparison.bound.intervals import (
+    ANYTHING,
+    NAN,
+    ONE,
+    ZERO,
+    Interval,
+    also,
+    exactly,
+    hull,
+    squared,
+)
 from fakelowp.comparison.bound.rules import rule
 from fakelowp.comparison.bound.sums import average
 from fakelowp.graph.layouts.axes import channel_groups, per_channel, split_at
@@ -19,8 +29,9 @@ def _moments(claim: Claim, rows: Interval) -> tuple[Interval, Interval]:
     var = average(claim, claim.inner(squared(claim.inner(rows - mean))))[..., None]
     if claim.one_pass_variance:
         squares = average(claim, claim.inner(squared(rows), 3))[..., None]
-        var = hull(var, claim.inner(squares - claim.inner(squared(mean))).limited(0, np.inf))
-    return mean, var
+        var = hull(var, claim.inner(squares - claim.inner(squared(mean))))
+    # Welford's updates go on to subtract one infinity from another.
+    return mean.flagged(NAN * (mean.flags != 0)), var.flagged(NAN * (var.flags != 0))
 
 
 def _deviation(level: Precision, var: Interval, epsilon: float) -> Interval:
@@ -147,5 +158,7 @@ def group_normalization(
         each.map(lambda field: np.broadcast_to(field, groups.shape)).reshape(x.shape)
         for each in _moments(claim, groups)
     )
-    deviation = _deviation(claim.inner, var, epsilon)
-    return _normalised(claim, claim.inner, x, mean, deviation, scale.reshape(shape), bias.reshape(shape))
+    # InstanceNormalization has no stash_type, so its statistics may be stored like any step.
+    level = claim.inner if num_groups else claim.step
+    deviation = _deviation(level, level(var), epsilon)
+    return _normalised(claim, level, x, level(mean), deviation, scale.reshape(shape), bias.reshape(shape))

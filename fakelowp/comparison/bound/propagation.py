@@ -28,31 +28,47 @@ from fakelowp.graph.rewrites import rewrite
 from fakelowp.graph.walk import Walk
 from fakelowp.operators import OWN, PREPARING
 from fakelowp.profiles import Format, Profile, Rounding, load_builtin
-from fakelowp.profiles.formats import format_of
+from fakelowp.profiles.formats import FP32, format_of
 from fakelowp.reference import ReferenceEngine
 from fakelowp.reference.registry import attributes_of
 
-# A compiler may fold one of these into the constant weights of the node before it.
-_SCALINGS = ("BatchNormalization", "Mul", "Div")
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization")
-_FOLDING_ROUNDINGS = 4
+_FOLDING = Profile("folding", rewrites=("fold_batch_norm", "fold_scale_and_shift", "matmul_add_to_gemm"))
 
 
-class Propagation:
+def enclose(
+    graph: Graph, feeds: Mapping[str, Array], observed: Mapping[str, Array], claimed: Profile | Format | None
+) -> dict[str, Interval]:
+    """The values that each output may have, whether or not a compiler folds nodes into weights."""
+    for node in graph.nodes:
+        if node.domain or node.op in PREPARING:
+            raise Unsupported(f"the bound criterion cannot work out the error of {node}")
+    graph = (rewrite(graph, claimed) if isinstance(claimed, Profile) else graph).bound_to(feeds)
+    found = _Propagation(graph, feeds, claimed).run(observed)
+    if (folded := rewrite(graph, _FOLDING)) is graph:
+        return found
+    # The new weights may be computed in the graph's own type.
+    own = set(graph.nodes)
+    nodes = tuple(node if node in own else replace(node, pinned="") for node in folded.nodes)
+    others = _Propagation(replace(folded, nodes=nodes), feeds, claimed).run(observed)
+    return {name: hull(found[name], others[name]) for name in found}
+
+
+class _Propagation:
     """The set of values that each tensor of a graph may legitimately hold, for these feeds."""
 
-    def __init__(self, graph: Graph, feeds: Mapping[str, Array], profile: Profile | None) -> None:
-        self._graph = graph = rewrite(graph, profile) if profile else graph
-        for node in graph.nodes:
-            if node.domain or node.op in PREPARING:
-                raise Unsupported(f"the bound criterion cannot work out the error of {node}")
-        self._claimed = Walk(graph, profile, ReferenceEngine()) if profile else None
-        self._values: dict[str, Value] = {**graph.constants, **feeds}
+    def __init__(self, graph: Graph, feeds: Mapping[str, Array], claimed: Profile | Format | None) -> None:
+        self._graph = graph
+        self._walk = Walk(graph, claimed, ReferenceEngine()) if isinstance(claimed, Profile) else None
+        self._format = claimed if isinstance(claimed, Format) else None
+        converted = claimed.format if isinstance(claimed, Profile) else claimed
+        self._values: dict[str, Value] = {
+            **{name: _constant(array, converted) for name, array in graph.constants.items()},
+            **feeds,
+        }
         self._formats = {name: format_of(array.dtype) for name, array in {**graph.constants, **feeds}.items()}
         for name, type in graph.inputs.items():
             if self._formats.get(name) and type.dtype is not None:
                 self._formats[name] = format_of(type.dtype) or self._formats[name]
-        self._scaled = {name for node in graph.nodes if node.op in _SCALINGS for name in node.inputs}
         # An exact run checks the graph, and gives the shapes of results about which nothing is known.
         self._types: dict[str, TensorType] = {}
         Exact().compile(graph)(
@@ -81,12 +97,12 @@ class Propagation:
         return self._claim(Node("Identity", (), ()), format).input.storing(x) if format else x
 
     def _claim(self, node: Node, declared: Format) -> Claim:
-        if self._claimed:
-            claim = profile_claim(node.op, self._claimed.arithmetic(node, declared))
+        if self._walk:
+            claim = profile_claim(node.op, self._walk.arithmetic(node, declared))
         elif node.pinned:
             claim = profile_claim(node.op, load_builtin(node.pinned).arithmetic(node.op))
         else:
-            claim = default_claim(declared)
+            claim = default_claim(node.op, self._format or declared)
         return replace(claim, follows=any(name in self._graph.producers for name in node.inputs))
 
     def _node(self, node: Node) -> Sequence[Value]:
@@ -119,9 +135,7 @@ class Propagation:
         value = self._values[name]
         if as_stored or not self._formats[name]:
             return value
-        x = claim.input.storing(as_interval(value))
-        weight = node.op in _WEIGHTED and position in (1, 2) and name in self._graph.constant_names
-        return claim.result(x, _FOLDING_ROUNDINGS) if weight and node.outputs[0] in self._scaled else x
+        return claim.input.storing(as_interval(value))
 
     def _compute(self, node: Node, claim: Claim, given: list[Value | None]) -> Sequence[Interval] | None:
         inputs: list[Value | None] = []
@@ -153,6 +167,13 @@ class Propagation:
     def _anything(self, name: str) -> Interval:
         shape = self._types[name].shape if name else ()
         return ANYTHING.map(lambda field: np.full(shape, field))
+
+
+def _constant(array: Array, converted: Format | None) -> Value:
+    """A conversion may turn ±FLT_MAX, as masks have it, into the new format's largest value."""
+    if not converted or array.dtype != np.float32 or not (extreme := np.abs(array) == FP32.largest).any():
+        return array
+    return also(exactly(array), extreme, exactly(array).limited(-converted.largest, converted.largest))
 
 
 def _before_storing(array: Array) -> Value:

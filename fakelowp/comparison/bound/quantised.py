@@ -77,7 +77,7 @@ def int8_fc(
 ) -> Interval:
     w_scale, w_zero, y_scale, y_zero, b, b_scale, b_zero = (*rest, None, None, None)[:7]
     unit = _number(x_scale) * _number(w_scale)
-    acc = dot(default_claim(FP64), x - _number(x_zero), (w - _number(w_zero)).swapaxes(0, 1))
+    acc = dot(default_claim("MatMul", FP64), x - _number(x_zero), (w - _number(w_zero)).swapaxes(0, 1))
     if b is not None and b.dtype.kind not in "iu":
         acc = acc + claim.wide(exactly(b) / unit, 4).widened(0.5).limited(-(2**31), 2**31)
     elif b is not None and claim.arithmetic.int8 == "glow" and b_scale is not None and b_zero is not None:

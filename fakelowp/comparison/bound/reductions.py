@@ -42,7 +42,7 @@ def _product(claim: Claim, x: Interval) -> Interval:
     y = exactly(np.ones(x.shape[0]))
     for column in range(count):
         y = y * x[:, column]
-    precision = max(claim.inner, claim.accumulator, key=lambda each: each.unit)
+    precision = claim.step
     highest = np.maximum(x.most, 1).prod(axis=-1) * (1 + precision.unit) ** count
     y = precision(y, count).widened(np.where(y.most > 0, count * precision.tiny * highest, 0))
     return also(y, (highest > precision.largest) & (count > 1), ANYTHING)

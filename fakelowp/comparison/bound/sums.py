@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from fakelowp.comparison.bound.claims import Claim
+from fakelowp.comparison.bound.claims import Claim, Precision
 from fakelowp.comparison.bound.intervals import (
     ANYTHING,
     MINUS_INFINITY,
@@ -32,6 +33,8 @@ class Terms:
     middle: Array
     radius: Array
     magnitude: Array
+    upward: Array  # of the terms that may be positive
+    downward: Array
     squares: Array
     count: Array  # of terms that may not be zero
     unbounded: Array | int = 0
@@ -51,35 +54,40 @@ def terms_of(
 ) -> Terms:
     """`sparse` lets a device skip a term that has a zero factor, as it may for padding."""
     a, b = a.closed(), b.closed()
-    (a_middle, a_radius, a_size), (b_middle, b_radius, b_size) = (_finite_part(claim, x) for x in (a, b))
-    middle = contract(a_middle, b_middle)
-    radius = np.zeros_like(middle)
-    if a_radius.any() or b_radius.any():
-        radius = contract(a_radius, np.abs(b_middle) + b_radius) + contract(np.abs(a_middle), b_radius)
+    x, y = _Factors.of(claim, a), _Factors.of(claim, b)
     terms = Terms(
-        middle,
-        radius,
-        contract(a_size, b_size),
-        contract(
-            *(
-                np.square(np.maximum(np.abs(m) - r, 0))
-                for m, r in ((a_middle, a_radius), (b_middle, b_radius))
-            )
-        ),
-        contract(np.sign(a_size), np.sign(b_size)),
+        middle=contract(x.middle, y.middle),
+        radius=contract(x.radius, np.abs(y.middle) + y.radius) + contract(np.abs(x.middle), y.radius),
+        magnitude=contract(x.size, y.size),
+        upward=contract(x.positive, y.positive) + contract(x.negative, y.negative),
+        downward=contract(x.positive, y.negative) + contract(x.negative, y.positive),
+        squares=contract(x.square, y.square),
+        count=contract(np.sign(x.size), np.sign(y.size)),
     )
-    if all(np.isfinite(x.most).all() and not x.flags.any() for x in (a, b)):
+    if all(np.isfinite(each.most).all() and not each.flags.any() for each in (a, b)):
         return terms
     return replace(terms, **_special_counts(a, b, contract, sparse))
 
 
-def _finite_part(claim: Claim, x: Interval) -> tuple[Array, Array, Array]:
-    finite = np.isfinite(x.lower) & np.isfinite(x.upper)
-    lower, upper = np.where(finite, x.lower, 0), np.where(finite, x.upper, 0)
-    size = np.maximum(-lower, upper)
-    if claim.arithmetic.alignment_bits:  # a tensor core aligns a subnormal as if it were normal
-        size = np.where(size > 0, np.maximum(size, claim.arithmetic.format.smallest_normal), 0)
-    return lower + (upper - lower) / 2, (upper - lower) / 2, size
+class _Factors(NamedTuple):
+    """One operand, with zeros in place of ranges that are not finite."""
+
+    middle: Array
+    radius: Array
+    size: Array
+    positive: Array
+    negative: Array
+    square: Array
+
+    @classmethod
+    def of(cls, claim: Claim, x: Interval) -> "_Factors":
+        finite = np.isfinite(x.lower) & np.isfinite(x.upper)
+        lower, upper = np.where(finite, x.lower, 0), np.where(finite, x.upper, 0)
+        radius, size = upper / 2 - lower / 2, np.maximum(-lower, upper)
+        if claim.arithmetic.alignment_bits:  # a tensor core aligns a subnormal as if it were normal
+            size = np.where(size > 0, np.maximum(size, claim.arithmetic.format.smallest_normal), 0)
+        least = np.maximum(np.maximum(lower, -upper), 0)
+        return cls(lower + radius, radius, size, np.maximum(upper, 0), np.maximum(-lower, 0), least * least)
 
 
 def _special_counts(a: Interval, b: Interval, contract: Contraction, sparse: bool) -> dict[str, Array]:
@@ -109,30 +117,50 @@ def _special_counts(a: Interval, b: Interval, contract: Contraction, sparse: boo
     }
 
 
-def summed(claim: Claim, terms: Terms) -> Interval:
-    """Every result of adding the terms in the accumulator. docs/bound.md derives the error."""
-    accumulator, product, arithmetic = claim.accumulator, claim.product, claim.arithmetic
-    n, unit, tiny, spread = terms.count, accumulator.unit, accumulator.tiny, terms.radius
-    size = terms.magnitude
-    if product:
-        of_products = product.unit * size + n * product.tiny
-        spread, size = spread + of_products, size + of_products
+def _with_products_rounded(product: Precision, terms: Terms) -> Terms:
+    def error(total: Array) -> Array:
+        return product.unit * total + np.where(total > 0, terms.count * product.tiny, 0)
+
+    grown = {
+        name: (total := getattr(terms, name)) + error(total) for name in ("magnitude", "upward", "downward")
+    }
+    return replace(terms, radius=terms.radius + error(terms.magnitude), **grown)
+
+
+def _error_and_reach(claim: Claim, terms: Terms) -> tuple[Array, list[Array]]:
+    """The error of the additions, and how far up and down a partial sum can go. See docs/bound.md."""
+    arithmetic, n = claim.arithmetic, terms.count
+    unit, tiny = claim.accumulator.unit, claim.accumulator.tiny
     if arithmetic.alignment_bits:
         truncation = 2.0 ** (1 - arithmetic.alignment_bits)
         unit = max(unit, 2.0**-arithmetic.kept_bits) + truncation
         tiny = tiny * 2 ** (23 - arithmetic.kept_bits) + truncation * 2.0**arithmetic.min_exponent
+    growth = np.expm1((n + 1) * np.log1p(unit))
+    error = growth * (
+        terms.magnitude if arithmetic.alignment_bits else np.maximum(terms.upward, terms.downward)
+    )
+    if claim.accumulator.nearest and not arithmetic.alignment_bits:
+        error = np.minimum(error, n * unit * (1 + unit) * terms.magnitude)
+    underflow = 2 * n * tiny * (1 + np.minimum(growth, n))
+    # The last partial sum overflows or not before it is rounded.
+    earlier = np.expm1(np.maximum(n - 1, 0) * np.log1p(unit))
+    return error + underflow, [
+        each + np.fmin(each * earlier, error) for each in (terms.upward, terms.downward)
+    ]
 
-    # No partial sum exceeds the total of the terms of one sign, apart from the error so far.
-    upward, downward = (size + terms.middle + spread) / 2, (size - terms.middle + spread) / 2
-    linear = accumulator.nearest and not arithmetic.alignment_bits
-    by_size = size * (n * unit * (1 + unit) if linear else np.expm1(n * np.log1p(unit)))
-    by_sign = np.where(n * unit < 1, np.maximum(upward, downward) * (n + 1) * unit / (1 - n * unit), np.inf)
-    error = np.minimum(by_size, by_sign) + 2 * n * tiny * (1 + n * unit)
 
-    # A partial sum is checked for overflow before it is rounded, when it carries one error less.
-    earlier = error * (n - 1) / np.maximum(n, 1)
-    reach = [np.where(each > size * 2.0**-45, each + earlier, 0) for each in (upward, downward)]
-    flags = accumulator.overflows(*reach) | (product.overflows(upward, downward) if product else 0)
+def _floor(opposing: Array) -> Array:
+    """Rounding never gives a sum the sign that none of its terms has."""
+    return np.where(opposing > 0, -np.inf, 0)
+
+
+def summed(claim: Claim, terms: Terms) -> Interval:
+    """Every result of adding the terms in the accumulator."""
+    accumulator, product = claim.accumulator, claim.product
+    flags = product.overflows(terms.upward, terms.downward) if product else np.uint8(0)
+    terms = _with_products_rounded(product, terms) if product else terms
+    error, reach = _error_and_reach(claim, terms)
+    flags = flags | accumulator.overflows(*reach)
     flags = flags | PLUS_INFINITY * (terms.maybe_plus > 0) | MINUS_INFINITY * (terms.maybe_minus > 0)
     both = PLUS_INFINITY | MINUS_INFINITY
     flags = flags | NAN * ((flags & both == both) | (terms.maybe_nan > 0))
@@ -141,8 +169,14 @@ def summed(claim: Claim, terms: Terms) -> Interval:
         np.greater(each, 0) for each in (terms.surely_plus, terms.surely_minus, terms.surely_nan)
     )
     possible = flags & ~(MINUS_INFINITY * (plus | nan) | PLUS_INFINITY * (minus | nan))
-    sums = between(terms.middle - spread - error, terms.middle + spread + error, 0, np.sqrt(terms.squares))
-    sums = also(sums, np.greater(terms.unbounded, 0) | ~np.isfinite(size), between(-np.inf, np.inf))
+    lower, upper = terms.middle - terms.radius - error, terms.middle + terms.radius + error
+    sums = between(
+        np.maximum(lower, _floor(terms.downward)),
+        np.minimum(upper, -_floor(terms.upward)),
+        0,
+        np.sqrt(terms.squares),
+    )
+    sums = also(sums, np.greater(terms.unbounded, 0) | ~np.isfinite(error), between(-np.inf, np.inf))
     sums = choose(plus | minus | nan, NOTHING, sums).flagged(possible)
     for precision in filter(None, (accumulator, product)):
         rounding = precision.rounding

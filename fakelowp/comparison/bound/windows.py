@@ -11,6 +11,7 @@ import numpy as np
 from fakelowp.comparison.bound.claims import Claim
 from fakelowp.comparison.bound.intervals import (
     ANYTHING,
+    NAN,
     Array,
     Interval,
     also,
@@ -91,7 +92,18 @@ def resize(
     whole_ratios = all(0 in pair or max(pair) % min(pair) == 0 for pair in sizes)
     if attributes.get("mode", "nearest") != "nearest" or not whole_ratios:
         plans += [taps_at(drift=side * 4 * claim.wide.unit) for side in (-1, 1)]
+    if attributes.get("mode", "nearest") != "nearest":
+        x = _near_specials(x, {*range(2, len(x.shape))} - {taps.axis for taps in plans[0]})
     return reduce(hull, (_resized(claim, x, plan, claim.scalar(extrapolation_value)) for plan in plans))
+
+
+def _near_specials(x: Interval, unchanged: set[int]) -> Interval:
+    """A device may interpolate along a spatial axis that keeps its size, and multiply infinity by 0."""
+    special = (x.flags != 0) | np.isinf(x.most)
+    for axis in unchanged:
+        places = np.arange(x.shape[axis])
+        special = np.any([special.take(places + step, axis, mode="clip") for step in range(-2, 3)], axis=0)
+    return x.flagged(NAN * (special & bool(unchanged)))
 
 
 def _resized(claim: Claim, x: Interval, plan: list[AxisTaps], beyond: Interval) -> Interval:
