@@ -3,6 +3,7 @@
 import runpy
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -28,16 +29,19 @@ def test_the_comparison_passes_forward_and_backward(capsys):
     assert "running_var: largest difference" in report
 
 
-@pytest.mark.parametrize("name", ["torch", "mxnet"])
-def test_running_statistics_follow_onnx(name):
-    """The batch has mean 2 and variance 1; its unbiased variance, which torch keeps, is 2."""
+@pytest.mark.parametrize(
+    ("name", "statistics"), [("torch", [8, 4]), ("mxnet", [8, 4]), ("onnxruntime", [8, 4]), ("tvm", [4, 2])]
+)
+def test_running_statistics(name, statistics):
+    """The batch has mean 2 and variance 1. TVM is wrong: it takes ONNX's momentum for torch's."""
     values = {"x": [[1], [3]], "scale": [1], "bias": [0], "mean": [10], "var": [5]}
     feeds = {key: np.float32(value) for key, value in values.items()}
     graph = single_node("BatchNormalization", feeds, ("y", "m", "v"), training_mode=1, momentum=0.75)
+    graph = replace(graph, inputs={"x": graph.inputs["x"]}, constants={k: feeds[k] for k in list(feeds)[1:]})
     program = real_backend(name).compile(graph)
     for _ in range(2):  # nothing is kept from one run to the next
         results = program(feeds)
-        assert [results["m"].item(), results["v"].item()] == pytest.approx([8, 4])
+        assert [results["m"].item(), results["v"].item()] == pytest.approx(statistics)
 
 
 @pytest.mark.parametrize("op", ["Gemm", "MatMul", "Conv", "PRelu", "BatchNormalization", "Softmax", "MLP"])

@@ -69,6 +69,12 @@ class Compiler(Runtime):
         return executable
 
 
+def trains(model: onnx.ModelProto) -> bool:
+    """Whether it has a BatchNormalization in training mode."""
+    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
+    return any(attribute.name == "training_mode" and attribute.i for attribute in attributes)
+
+
 def _with_shapes_folded(graph: Graph) -> Graph:
     """Exporters compute shapes and axes with small integer tensors, where these compilers need constants."""
     inference = Inference(graph.inputs, graph.constants)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from fakelowp.backends.compilers.base import Compiler, Executable
+from fakelowp.backends.compilers.base import Compiler, Executable, trains
 from fakelowp.errors import Error, unknown
 
 # It reads this while it is imported.
@@ -36,6 +36,13 @@ class OnnxRuntime(Compiler):
         self.versions = {"onnxruntime": onnxruntime.__version__, "provider": self._provider}
 
     def _build(self, model: onnx.ModelProto) -> Executable:
+        first = self._session(model)
+        if not trains(model):
+            return first
+        # It writes the new running statistics over the old, be they weights or inputs.
+        return lambda arrays: self._session(model)([array.copy() for array in arrays])
+
+    def _session(self, model: onnx.ModelProto) -> Executable:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

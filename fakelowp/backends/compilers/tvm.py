@@ -12,7 +12,7 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from fakelowp.backends.compilers.base import Compiler, Executable
+from fakelowp.backends.compilers.base import Compiler, Executable, trains
 from fakelowp.errors import CompileFailure
 from fakelowp.graph import Graph, Node
 from fakelowp.operators import PRODUCTS
@@ -56,9 +56,7 @@ def _imported(model: onnx.ModelProto) -> tvm.IRModule:
     with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         module = onnx_frontend.from_onnx(model)
     # TVM's usual step after importing. It would turn a BatchNorm that trains into one that does not.
-    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
-    trains = any(attribute.name == "training_mode" and attribute.i for attribute in attributes)
-    return module if trains else relax.transform.DecomposeOpsForInference()(module)
+    return module if trains(model) else relax.transform.DecomposeOpsForInference()(module)
 
 
 def _folds_nothing(node: Node, graph: Graph) -> bool:

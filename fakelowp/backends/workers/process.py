@@ -38,7 +38,7 @@ class _Process:
                 pass_fds=(theirs.fileno(), lifeline),
                 env=environment,
                 cwd=cwd if os.path.isdir(cwd) else None,
-                start_new_session=True,  # so that the compilers it starts can be ended with it
+                process_group=0,  # so that the compilers it starts can be ended with it
             )
             self.close = weakref.finalize(self, _end, self.child, self.owner, files.pop_all())
         _PROCESSES.add(self)
