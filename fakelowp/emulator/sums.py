@@ -12,7 +12,7 @@ from fakelowp.graph.layouts.products import matmul_shapes
 from fakelowp.kernels.folds import Fold, run_fold
 from fakelowp.kernels.packing import Packed, pack
 from fakelowp.kernels.products import Summation, dtype_for, run_product
-from fakelowp.kernels.programs import Program
+from fakelowp.kernels.programs import Program, name_of
 from fakelowp.kernels.schedules import Order
 from fakelowp.kernels.tensor_cores import Core, run_tensor_core
 from fakelowp.profiles import Arithmetic, Rounding
@@ -120,7 +120,7 @@ def fold(
         placeholder(array.dtype, operand.rounding) for array, operand in zip(arrays, operands, strict=True)
     ]
     join, join_total = (program_of(body, total, other) for body in joins or (_first, _first))
-    kernel = Fold(program_of(term, total, *elements), join, join_total, dtype.name, running)
+    kernel = Fold(program_of(term, total, *elements), join, join_total, name_of(dtype), running)
     kept = [axis for axis in range(operands[0].ndim) if axis not in axes]
     arrays = [array.transpose(*kept, *axes) for array in arrays]
     result = run_fold(kernel, arrays, len(kept), start, order or Order(), s.seed())

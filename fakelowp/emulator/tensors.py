@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fakelowp.kernels.elementwise import TABLE, run_elementwise
-from fakelowp.kernels.programs import ELEMENTS, Instruction, Program
+from fakelowp.kernels.programs import ELEMENTS, Instruction, Program, name_of
 from fakelowp.profiles import Rounding, Table
 from fakelowp.profiles.formats import FP64, Format, format_of
 
@@ -82,10 +82,10 @@ class Tensor:
         program, leaves = trace(self)
         arrays = [readable(leaf.array()) for leaf in leaves]
         dtypes = tuple(
-            TABLE if isinstance(leaf.setting, Table) else array.dtype.name
+            TABLE if isinstance(leaf.setting, Table) else name_of(array.dtype)
             for leaf, array in zip(leaves, arrays, strict=True)
         )
-        return run_elementwise(program, arrays, dtypes, self.shape, self.dtype.name, seed)
+        return run_elementwise(program, arrays, dtypes, self.shape, name_of(self.dtype), seed)
 
     def moved(self, move: Callable[..., np.ndarray], *arguments: Hashable) -> "Tensor":
         """Rearranges the values. A pending rounding stays pending, so it can fuse with what follows."""
@@ -176,7 +176,7 @@ def table_of(table: Table) -> Tensor:
 
 def readable(array: np.ndarray) -> np.ndarray:
     """The same values in a type that kernels read."""
-    if array.dtype.name in ELEMENTS and array.dtype.isnative:
+    if name_of(array.dtype) in ELEMENTS and array.dtype.isnative:
         return array
     return array.astype(FLOAT64 if _read_as_float64(array.dtype.newbyteorder("=")) else FLOAT32)
 

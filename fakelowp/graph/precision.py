@@ -11,6 +11,7 @@ from fakelowp.profiles.formats import FP32, Format, format_of
 _PARAMETERS = {
     "Resize": slice(1, None),
     "Dropout": slice(1, None),
+    "OneHot": slice(0, 2),
     "Pow": slice(1, None),
     "BatchNormalization": slice(1, None),
     "Int8Quantize": slice(1, None),

@@ -4,11 +4,12 @@ import numpy as np
 
 from fakelowp.kernels.emitter import F32, I8, I16, Emitter, Value
 from fakelowp.kernels.jit import launch
-from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size
+from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size, name_of
 from fakelowp.kernels.rounding import decode_half
 from fakelowp.kernels.target import current_target
 
 _ROWS_AHEAD = 8  # tables are far larger than the cache
+_VECTORS = 4  # at a time, to hide the latency of a row's chain of roundings
 
 
 def run_bags(
@@ -28,15 +29,16 @@ def run_bags(
     The program takes the total, the element, the weight, and a fused row's scale and bias. The
     caller has checked that the indices and lengths are in range.
     """
-    width = current_target().width
+    width = _VECTORS * current_target().width
     totals = np.zeros((len(lengths), accumulators, -(-columns // width) * width), dtype)
     bounds = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     table, weights = np.ascontiguousarray(table), np.ascontiguousarray(weights)
     arguments = [
         *(seed, table, table.shape[1] * table.itemsize, columns, np.ascontiguousarray(indices, np.int64)),
         *(len(indices), bounds, weights, totals, totals.shape[2] * totals.itemsize, accumulators),
+        table.ctypes.data + table.nbytes,
     ]
-    options = (program, table.dtype.name, bits, weights.dtype.name, dtype)
+    options = (program, name_of(table.dtype), bits, name_of(weights.dtype), dtype)
     launch(_generate, options, arguments, len(lengths), 16 * columns * len(indices) // max(len(lengths), 1))
     return totals[:, :, :columns]
 
@@ -44,21 +46,29 @@ def run_bags(
 def _generate(
     e: Emitter, program: Program, table_dtype: str, bits: int, weight_dtype: str, dtype: str
 ) -> None:
+    e.width, e.ties_are_common = _VECTORS * e.width, True
     seed, table, row_bytes, columns, indices, index_count, bounds, weights = e.arguments(8)
-    totals, total_bytes, accumulators = e.arguments(3)
+    totals, total_bytes, accumulators, table_end = e.arguments(4)
 
     def scale_and_bias(row_end: Value) -> list[Value]:
         if bits == 4:
             return [decode_half(e.load(row_end - back, I16).splat(e.width)) for back in (4, 2)]
         return [e.load(row_end - back, F32).splat(e.width) for back in (8, 4)] if bits else []
 
-    def elements(row: Value, column: Value, count: Value | None) -> Value:
-        if bits != 4:
-            address = row + column * item_size(table_dtype)
-            return as_float(e.load(address, ELEMENTS[table_dtype], e.width, count), table_dtype)
-        pairs = e.load(row + column // 2, I8, e.width // 2, None if count is None else count // 2)
-        doubled = pairs.shuffled([lane // 2 for lane in range(e.width)])
-        return as_float((doubled >> ((e.iota() & 1) * 4).cast("trunc", I8)) & 15, "uint8")
+    def elements(row: Value, column: Value) -> Value:
+        """Lanes past the row's end hold its neighbours' bytes, and are thrown away."""
+        lanes, size = (e.width // 2, 1) if bits == 4 else (e.width, item_size(table_dtype))
+        address, element = row + (column // 2 if bits == 4 else column * size), ELEMENTS[table_dtype]
+        (stored,) = e.branch(
+            address + lanes * size > table_end,
+            lambda: [e.load(address, element, lanes, (table_end - address) // size)],
+            lambda: [e.load(address, element, lanes)],
+            rare=True,
+        )
+        if bits == 4:
+            doubled = stored.shuffled([lane // 2 for lane in range(e.width)])
+            stored = (doubled >> ((e.iota() & 1) * 4).cast("trunc", I8)) & 15
+        return as_float(stored, table_dtype)
 
     def bag(number: Value) -> None:
         first = e.word(bounds, number)
@@ -76,12 +86,7 @@ def _generate(
             total = totals + (number * accumulators + ((position - first) & (accumulators - 1))) * total_bytes
 
             def vector(column: Value) -> None:
-                (element,) = e.branch(
-                    column + e.width > columns,
-                    lambda: [elements(row, column, columns - column)],
-                    lambda: [elements(row, column, None)],
-                    rare=True,
-                )
+                element = elements(row, column)
                 address = total + column * item_size(dtype)
                 e.random_key, e.random_position = seed + position, e.iota() + column
                 e.store(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from fakelowp.kernels.jit import launch
 from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size
 
 TABLE = "table"  # in place of a dtype: the operand is looked into, not broadcast
+_BYTES_AHEAD = 4096
+_LARGE_BYTES = 6 * 2**20  # such a result would only push everything else out of the cache
 
 
 def run_elementwise(
@@ -32,7 +35,15 @@ def run_elementwise(
     else:
         result, streamed, axes = _plan(streamed, shape, result_dtype, keep_layout=seed is None)
     tables = [array for array, dtype in zip(arrays, dtypes, strict=True) if dtype == TABLE]
-    arguments = [seed or 0, result, len(axes), *tables, *streamed, *(word for axis in axes for word in axis)]
+    arguments = [
+        seed or 0,
+        result,
+        result.nbytes > _LARGE_BYTES,
+        len(axes),
+        *tables,
+        *streamed,
+        *(word for axis in axes for word in axis),
+    ]
     launch(_generate, (program, dtypes, result_dtype), arguments, size, 4 * len(program))
     return result
 
@@ -70,7 +81,7 @@ def _plan(
 
 def _generate(e: Emitter, program: Program, dtypes: tuple[str, ...], result_dtype: str) -> None:
     streamed = [dtype for dtype in dtypes if dtype != TABLE]
-    seed, result, axis_count = e.arguments(3)
+    seed, result, is_large, axis_count = e.arguments(4)
     tables = e.arguments(len(dtypes) - len(streamed))
     bases = e.arguments(len(streamed))
     axes, axis_words = e.remaining_arguments(), 1 + len(streamed)
@@ -78,7 +89,9 @@ def _generate(e: Emitter, program: Program, dtypes: tuple[str, ...], result_dtyp
     # An operand that is constant along a row is read from a one-vector buffer, with a step of zero.
     buffers = [e.scratch(8 * e.width) for _ in streamed]
 
-    def compute(position: Value, addresses: Sequence[Value], count: Value | None) -> None:
+    def compute(
+        position: Value, addresses: Sequence[Value], count: Value | None = None
+    ) -> tuple[Value, Value]:
         loaded = (
             as_float(e.load(address, ELEMENTS[dtype], e.width, count), dtype)
             for address, dtype in zip(addresses, streamed, strict=True)
@@ -86,10 +99,12 @@ def _generate(e: Emitter, program: Program, dtypes: tuple[str, ...], result_dtyp
         remaining_tables = iter(tables)
         inputs = [next(remaining_tables if dtype == TABLE else loaded) for dtype in dtypes]
         e.random_key, e.random_position = seed, e.iota() + position
-        e.store(result + position * item_size(result_dtype), evaluate(e, program, inputs), count)
+        return result + position * item_size(result_dtype), evaluate(e, program, inputs)
 
-    def whole_vector(position: Value, *addresses: Value) -> list[Value]:
-        compute(position, addresses, None)
+    def whole_vector(bypasses_cache: Value, position: Value, *addresses: Value) -> list[Value]:
+        e.prefetch(addresses[0] + _BYTES_AHEAD)
+        stored = compute(position, addresses)
+        e.branch(bypasses_cache, lambda: e.store_past_cache(*stored), lambda: e.store(*stored))
         return [address + stride * e.width for address, stride in zip(addresses, inner_strides, strict=True)]
 
     def step_along(axis: Value, rest: Value, *addresses: Value) -> list[Value]:
@@ -107,8 +122,12 @@ def _generate(e: Emitter, program: Program, dtypes: tuple[str, ...], result_dtyp
             address = addresses[i] + stride * (first - index * row_size)
             e.store(buffers[i], e.load(address, ELEMENTS[dtype]).splat(e.width))
             addresses[i] = stride.equals(0).select(buffers[i], address)
+        bypasses_cache = (is_large > 0) & (first % e.width).equals(0)
         left_over = (last - first) % e.width
-        addresses = e.loop(first, last - left_over, whole_vector, addresses, step=e.width)
-        e.branch(left_over > 0, lambda: compute(last - left_over, addresses, left_over))
+        addresses = e.loop(
+            first, last - left_over, partial(whole_vector, bypasses_cache), addresses, step=e.width
+        )
+        e.branch(left_over > 0, lambda: e.store(*compute(last - left_over, addresses, left_over), left_over))
 
     e.loop(e.start // row_size, (e.stop + row_size - 1) // row_size, row)
+    e.builder.fence("seq_cst")

@@ -149,6 +149,7 @@ class Emitter:
         self._arguments, self.start, self.stop = (Value(self, each) for each in function.args)
         self._arguments_read = 0
         self._outlined: dict[Hashable, ir.Function] = {}
+        self.ties_are_common = False  # so that a rounding should not treat them as rare
         # Stochastic rounding hashes these: a key for each launch and site, and each lane's position.
         self.random_key: Value = self.constant(I64, 0)
         self.random_position: Value = self.iota()
@@ -214,6 +215,12 @@ class Emitter:
         operands = [value.ir, self._pointer(address), I32(1), self._first(count, value.lanes)]
         self.call(f"llvm.masked.store.{_suffix(value.ir.type)}.p0", ir.VoidType(), operands)
 
+    def store_past_cache(self, address: Value, value: Value) -> None:
+        """Needs an address that is aligned to the vector's size, and a fence before the kernel ends."""
+        size = value.lanes * bit_size(value.element) // 8
+        store = self.builder.store(value.ir, self._pointer(address), align=min(size, 64))
+        store.set_metadata("nontemporal", self._module.add_metadata([I32(1)]))
+
     def prefetch(self, address: Value) -> None:
         self.call("llvm.prefetch.p0", ir.VoidType(), [self._pointer(address), I32(0), I32(3), I32(1)])
 
@@ -269,6 +276,7 @@ class Emitter:
                 self._module, ir.FunctionType(types[0], types), f"rare{len(self._outlined)}"
             )
             function.linkage = "internal"
+            function.calling_convention = "preserve_allcc"  # so the hot loop spills nothing for it
             function.attributes.add("noinline")
             caller, self.builder = self.builder, ir.IRBuilder(function.append_basic_block())
             self.builder.ret(body(*(Value(self, each) for each in function.args)).ir)

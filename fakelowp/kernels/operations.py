@@ -113,7 +113,11 @@ def _guarded(
     emitter, nearly = operands[0].emitter, in_float32()
     rounded = round_to(nearly, rounding)
     doubtful = (nearly.bits << (32 - spare_bits)).equals(0)
-    if rounding.mode.startswith("nearest"):  # then only ties are boundaries
+    if emitter.ties_are_common and len(operands) == 3 and product_is_exact(*operands[:2]):
+        # One of these differences is exact, so together they show any rounding (Dekker, 1971).
+        term, addend = operands[0] * operands[1], operands[2]
+        doubtful &= (nearly - addend).differs(term) | (nearly - term).differs(addend)
+    elif rounding.mode.startswith("nearest"):  # then only ties are boundaries
         doubtful &= ~rounded.equals(nearly)
     (result,) = emitter.branch(
         doubtful.any(),

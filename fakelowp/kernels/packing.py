@@ -8,7 +8,7 @@ import numpy as np
 from fakelowp.kernels.addressing import aligned_empty, offsets
 from fakelowp.kernels.emitter import Emitter, Value
 from fakelowp.kernels.jit import launch
-from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size
+from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size, name_of
 from fakelowp.kernels.target import current_target
 
 PANEL_VECTORS = 2
@@ -32,7 +32,11 @@ def pack(program: Program, array: np.ndarray, batch_rank: int, result_dtype: str
     ]
     count = math.prod(batch) * groups if columns else 0
     launch(
-        _generate, (program, array.dtype.name, result_dtype), arguments, count, 16 * _TERMS_AT_ONCE * columns
+        _generate,
+        (program, name_of(array.dtype), result_dtype),
+        arguments,
+        count,
+        16 * _TERMS_AT_ONCE * columns,
     )
     return Packed(panels, columns)
 

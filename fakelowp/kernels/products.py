@@ -62,7 +62,8 @@ def run_product(
 
     if summation.adds_halves:
         result = run(optimistic=True)
-        if np.isfinite(result).all():
+        sign_matters = "flush" in (each.subnormals for each in summation[1:4])
+        if np.isfinite(result).all() and not (sign_matters and not result.all()):
             return result
     return run(optimistic=False)
 
@@ -75,11 +76,14 @@ def _add_scaled_halves(total: Value, term: Value, scale: float, rounding: Roundi
     """
     exact = term.intrinsic("fma", scale, total) if term.emitter.target.has_fma else term * scale + total
     split = exact * (2**13 + 1)
-    return flushed(split - (split - exact), _keeping_nan(rounding), _SCALE)
+    return flushed(split - (split - exact), _cheapened(rounding), _SCALE)
 
 
-def _keeping_nan(rounding: Rounding) -> Rounding:
-    return replace(rounding, subnormals=rounding.subnormals.removesuffix("_and_nan"), overflow="inf")
+def _cheapened(rounding: Rounding) -> Rounding:
+    """Differs from `rounding` only where the result ends up zero or not finite."""
+    return replace(
+        rounding, subnormals="keep" if rounding.subnormals == "keep" else "flush_unsigned", overflow="inf"
+    )
 
 
 def _generate(e: Emitter, summation: Summation, optimistic: bool) -> None:
@@ -96,7 +100,7 @@ def _generate(e: Emitter, summation: Summation, optimistic: bool) -> None:
             return operations.multiply_add(a, b, total, rounding=sums)
         if optimistic:
             return _add_scaled_halves(
-                total, operations.multiply(a, b, rounding=_keeping_nan(products)), _SCALE, sums
+                total, operations.multiply(a, b, rounding=_cheapened(products)), _SCALE, sums
             )
         return operations.add(total, operations.multiply(a, b, rounding=products), rounding=sums)
 

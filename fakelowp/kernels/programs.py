@@ -1,7 +1,10 @@
 """Straight-line programs of elementwise primitives, the bodies of most kernels."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fakelowp.kernels import operations
 from fakelowp.kernels.emitter import F32, F64, I8, I16, I32, I64, Emitter, Value, bit_size
@@ -10,6 +13,7 @@ from fakelowp.profiles.formats import Format
 
 # The types that kernels read. Integers become floats that hold them.
 ELEMENTS = {"float32": F32, "float64": F64, "float16": I16, "uint8": I8, "int32": I32}
+_HOLDS_BYTES = Format("e4m7", 4, 7)
 
 
 class Instruction(NamedTuple):
@@ -23,6 +27,12 @@ class Instruction(NamedTuple):
 Program = tuple[Instruction, ...]
 
 
+@cache
+def name_of(dtype: np.dtype) -> str:
+    """NumPy works a dtype's name out anew each time, at more than the cost of a small kernel."""
+    return dtype.name
+
+
 def item_size(dtype: str) -> int:
     return bit_size(ELEMENTS[dtype]) // 8
 
@@ -31,7 +41,7 @@ def as_float(stored: Value, dtype: str) -> Value:
     if dtype == "float16":
         return decode_half(stored)
     if dtype == "uint8":
-        return stored.cast("uitofp", F32)
+        return stored.cast("uitofp", F32).known(_HOLDS_BYTES)
     return stored.cast("sitofp", F64) if dtype == "int32" else stored
 
 
@@ -71,11 +81,10 @@ def _libm(name: str, operands: list[Value]) -> Value:
 
 
 def _look_up(x: Value, table: Value, format: Format) -> Value:
-    offsets = encode_16_bits(x, format).cast("zext", I64) * 4
-    emitter = x.emitter
-    return emitter.vector([emitter.load(table + offsets.lane(lane), F32) for lane in range(x.lanes)]).known(
-        format
-    )
+    emitter, codes = x.emitter, encode_16_bits(x, format)
+    return emitter.vector(
+        [emitter.load(table + codes.lane(lane).cast("zext", I64) * 4, F32) for lane in range(x.lanes)]
+    ).known(format)
 
 
 def _maximum(a: Value, b: Value) -> Value:

@@ -10,6 +10,7 @@ from fakelowp.errors import Error
 _WORTH_A_THREAD = 2**21  # operations
 _PIECES_PER_THREAD = 8
 _MAX_THREADS = 1024
+_ALIGNMENT = 64  # long pieces start on a whole vector
 
 
 def thread_count() -> int:
@@ -35,6 +36,7 @@ def in_parallel(work: Callable[[int, int], None], count: int, cost: int) -> None
         return
     # Threads take small pieces as they come free, so a busy core does not hold up the rest.
     size = -(-count // (threads * _PIECES_PER_THREAD))
+    size += -size % _ALIGNMENT if size > _ALIGNMENT**2 else 0
     starts = iter(range(0, count, size))
 
     def drain() -> None:

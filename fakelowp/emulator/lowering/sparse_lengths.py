@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -131,15 +131,24 @@ def _through_inverse_scale(s: Steps, row: Row) -> Row:
 def _nnpi(bags: Bags) -> Tensor:
     if bags.mean or not bags.bits:
         return _fake_fp16(bags, narrow=True)
-    s = bags.s
-
-    def update(row: Row) -> Tensor:
-        weight, (scale, bias) = bags.weight(row), bags.caffe2_scale_and_bias(row)
-        return s.nnpi_fma(s.narrowed.mul(scale, weight), row.element, s.nnpi_fma(bias, weight, row.total))
-
+    s, results = bags.s, bags.s.arithmetic.for_results
     alternates = bags.columns <= _MAX_COLUMNS_FOR_TWO_ACCUMULATORS and bags.columns * bags.bits % 16 == 0
-    first, second, *_ = *bags.totals(update, 2 if alternates else 1), Tensor.of(np.zeros((), np.float32))
-    return s.narrowed.add(first, second)
+
+    def totals(rounding: Rounding) -> list[Tensor]:
+        fused = partial(apply, "float64_multiply_add", setting=rounding)
+
+        def update(row: Row) -> Tensor:
+            weight, (scale, bias) = bags.weight(row), bags.caffe2_scale_and_bias(row)
+            return fused(s.narrowed.mul(scale, weight), row.element, fused(bias, weight, row.total))
+
+        return bags.totals(update, 2 if alternates else 1, rounding)
+
+    # F never overflows, but the CPU's own conversion is far quicker, and the same while all is finite.
+    convertible = replace(results, overflow="inf") == Rounding(FP16)
+    parts = totals(Rounding(FP16)) if convertible else []
+    if not (parts and all(np.isfinite(part.array()).all() for part in parts)):
+        parts = totals(replace(results, overflow="unbounded"))
+    return s.result(apply("unsigned_zero", reduce(s.wide.add, parts)))
 
 
 def _nnpi_fp32(bags: Bags) -> Tensor:
