@@ -1,0 +1,98 @@
+"""Recorded results, against which guesses are scored on the reference."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from fakelowp.backends.builtin import Reference
+from fakelowp.comparison.tensor import as_float64, identical
+from fakelowp.graph import Graph, Tensors
+from fakelowp.probing.devices import Device
+from fakelowp.profiles import Arithmetic, Profile
+from fakelowp.reference.rounding import stream_of
+from fakelowp.reference.sums import dot
+from fakelowp.reference.unit import Unit
+
+# Knobs, and ROUNDED: whether a product comes back rounded to the format, or as the accumulator.
+Guess = Mapping[str, Any]
+ROUNDED = "rounded"
+
+_WRONG_SAMPLES, _RIGHT_SAMPLES = 48, 96
+
+
+def knobs_of(guess: Guess) -> dict[str, Any]:
+    return {name: value for name, value in guess.items() if name != ROUNDED and value is not None}
+
+
+def arithmetic_of(guess: Guess) -> Arithmetic:
+    return Arithmetic(**knobs_of(guess))
+
+
+def differing(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Which elements differ, as a flat mask. Any NaN equals any NaN, and the zeros are distinct."""
+    if first.shape != second.shape:
+        return np.ones(max(first.size, second.size), bool)
+    return ~identical(as_float64(first), as_float64(second))
+
+
+class Evidence(Protocol):
+    @property
+    def cost(self) -> float:
+        """Roughly the milliseconds that `wrong` takes. Counting these keeps a search repeatable."""
+
+    def wrong(self, guess: Guess) -> np.ndarray: ...
+
+    def sample(self, wrong: np.ndarray, rng: np.random.Generator) -> tuple["Evidence", np.ndarray]:
+        """A cheaper stand-in, and how many of these results each of its own stands for."""
+
+
+@dataclass(frozen=True, eq=False)
+class Products:
+    """A stack of matrix products."""
+
+    a: np.ndarray
+    b: np.ndarray
+    results: np.ndarray
+
+    @classmethod
+    def measured(cls, device: Device, *operands: tuple[np.ndarray, np.ndarray]) -> "Products":
+        a, b = (device.given(np.stack(side)) for side in zip(*operands, strict=True))
+        return cls(a, b, np.stack(list(map(device, a, b))))
+
+    @property
+    def cost(self) -> float:
+        return 0.25 + self.a.shape[-1] * (0.07 + self.results.size * 6e-5)
+
+    @np.errstate(all="ignore")
+    def wrong(self, guess: Guess) -> np.ndarray:
+        unit = Unit(arithmetic_of(guess), stream_of(0))
+        sums = dot(unit, unit.input(self.a), unit.input(self.b))
+        return differing(unit.result(sums) if guess[ROUNDED] else sums.astype(np.float32), self.results)
+
+    def sample(self, wrong: np.ndarray, rng: np.random.Generator) -> tuple["Products", np.ndarray]:
+        picks, weights = [], []
+        for mask, most in ((wrong, _WRONG_SAMPLES), (~wrong, _RIGHT_SAMPLES)):
+            picks.append(rng.permutation(np.flatnonzero(mask))[:most])
+            weights.append(np.full(len(picks[-1]), mask.sum() / max(len(picks[-1]), 1)))
+        stack, row, column = np.unravel_index(np.concatenate(picks), self.results.shape)
+        a, b = self.a[stack, row][:, None], self.b[stack, :, column][..., None]
+        return Products(a, b, self.results[stack, row, column][:, None, None]), np.concatenate(weights)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One run of a graph of one operator."""
+
+    graph: Graph
+    feeds: Tensors
+    result: np.ndarray
+    cost: float = 3
+
+    def wrong(self, guess: Guess) -> np.ndarray:
+        program = Reference(Profile("guess", knobs=knobs_of(guess))).compile(self.graph)
+        return differing(program(self.feeds)["y"], self.result)
+
+    def sample(self, wrong: np.ndarray, rng: np.random.Generator) -> tuple["Run", np.ndarray]:
+        return self, np.ones(len(wrong))

@@ -1,0 +1,98 @@
+"""Operands that are built to show one part of a device's arithmetic, and random ones to test it."""
+
+import numpy as np
+
+from fakelowp.probing.devices import FLOAT32
+from fakelowp.profiles import Format
+from fakelowp.profiles.formats import FP32
+from fakelowp.strategies import REGIMES
+from fakelowp.strategies.values import Role, draw_values
+
+Operands = tuple[np.ndarray, np.ndarray]
+
+_DEEPEST = 30
+
+
+def single_products(rng: np.random.Generator) -> Operands:
+    """One term in each sum, for a format that is still unknown: every exponent, and ties at every bit."""
+    powers = 2.0 ** np.arange(-149, 128)
+    ties = 1 + np.outer((1, 3, 5), 2.0 ** -np.arange(2, 24)).ravel()
+    exponents = np.concatenate([rng.integers(-26, 18, 150), rng.integers(-140, -120, 20), [127] * 6])
+    dense = np.ldexp(1 + rng.random(len(exponents)), exponents)
+    a = np.concatenate([powers, ties, ties * 2, dense, np.outer((1.96875, 1.9999), (2**8, 2**15)).ravel()])
+    a = np.concatenate([a * rng.choice((-1, 1), len(a)), (0.0, -0.0, np.inf, -np.inf, np.nan, FP32.largest)])
+    scales = 2.0 ** np.array([0, -1, 4, -4, 8, -6, 14, -13, 100, -100])
+    b = np.concatenate([scales, (-1, 1.5, -3, 1.25, 0), 1 + rng.random(3)])
+    return a[:, None], b[None]
+
+
+def ladders(format: Format, accumulator: Format) -> list[Operands]:
+    """A power of two, a term 0 to 60 bits below it, and in half of the rows the first term negated.
+
+    What is left shows how many bits the sum kept and how it rounded. The first term takes each place
+    where a range ends. The terms come in two orders, since lanes could keep those of one apart.
+    """
+    lowest = format.min_exponent - format.mantissa_bits
+    places = {0, min(2 * format.max_exponent, FP32.max_exponent - 1)}
+    for each in (format, accumulator):
+        least = each.min_exponent - each.mantissa_bits
+        places |= {each.max_exponent - 1, each.min_exponent + 1, least, least - 1}
+    operands = []
+    for place in sorted(places):
+        high, low = place - place // 2, place // 2
+        if lowest <= low and high <= format.max_exponent:
+            a, b = _rungs(high, lowest), _shifts(low, lowest)
+            operands += [(a, b), (a[:, [0, 2, 1]], b[[0, 2, 1]])]
+    return operands
+
+
+def _rungs(top: int, lowest: int) -> np.ndarray:
+    small = 2.0 ** np.maximum(top - np.arange(_DEEPEST), lowest)
+    big = 2.0**top
+    return np.array([(big, sign * each, last) for each in small for sign in (1, -1) for last in (0, -big)])
+
+
+def _shifts(top: int, lowest: int) -> np.ndarray:
+    deepest = min(top - lowest, _DEEPEST)
+    depths = np.repeat([0, deepest // 2, deepest], [3, 2, 3])
+    signs = np.array([1, -1, 1, -1, 1, 1, -1, -1])
+    small = np.ldexp([1, 1.5, 1.25, 1, 1.5, 1, 1, 1.5], top - depths)
+    big = np.full(len(small), 2.0**top)
+    return signs * np.stack([big, small, big])
+
+
+def across_blocks(operands: Operands, block: int) -> Operands:
+    """The first term in one block, and the others in the next."""
+    gap = [1] * (block - 1)
+    return np.insert(operands[0], gap, 0, axis=1), np.insert(operands[1], gap, 0, axis=0)
+
+
+def barely_normal(format: Format, accumulator: Format) -> Operands:
+    """Two terms that are normal in the accumulator, and whose sum is not."""
+    place = max(accumulator.min_exponent, 2 * format.min_exponent) + 1
+    a = np.ldexp([(1, -0.75), (-1, 0.75), (0.75, -1), (0.75, -0.5), (np.nan, 1)], place - place // 2)
+    return a, np.ldexp([(1, -1), (1, -1)], place // 2)
+
+
+def every_regime(rng: np.random.Generator, format: Format, terms: int, rows: int, columns: int) -> Operands:
+    """So many rows and columns from each of the sweep's regimes, in the order of REGIMES."""
+
+    def lines(count: int, role: Role) -> np.ndarray:
+        regimes = np.repeat(REGIMES, count)
+        return np.stack([draw_values(rng, each, (terms,), format, FLOAT32, role=role) for each in regimes])
+
+    return lines(rows, "first"), lines(columns, "factor").T
+
+
+def giants_and_dust(
+    rng: np.random.Generator, format: Format, shape: tuple[int, ...], terms: int
+) -> np.ndarray:
+    """About two equal giants in each `terms` values. Where they cancel, the rest shows the order of a sum."""
+    top = min(format.max_exponent - 2, 12)
+    depths = rng.integers(4, min(max(top - format.min_exponent, 4), 26) + 1, shape)
+    dust = np.ldexp(1 + rng.random(shape), top - depths)
+    return signs(rng, shape) * np.where(rng.random(shape) < min(2 / terms, 0.5), 2.0**top, dust)
+
+
+def signs(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return rng.choice((-1.0, 1.0), shape)

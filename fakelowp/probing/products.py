@@ -1,0 +1,127 @@
+"""Learns a device's matrix product, and tests the answer."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fakelowp.arrays import matmul
+from fakelowp.backends.builtin import Emulator
+from fakelowp.errors import Error
+from fakelowp.graph.model import single_node
+from fakelowp.probing import experiments, moves
+from fakelowp.probing.consistency import inconsistency
+from fakelowp.probing.devices import Device
+from fakelowp.probing.evidence import ROUNDED, Guess, Products, arithmetic_of, differing, knobs_of
+from fakelowp.probing.order import OrderFound, find_order
+from fakelowp.probing.search import Search, Tier
+from fakelowp.probing.trial import Trial
+from fakelowp.profiles import Format, Profile
+from fakelowp.profiles.formats import FP16, FP32
+from fakelowp.strategies import REGIMES
+
+_EFFORT = 5000
+_ATTEMPTS = 3
+_FIRST_GUESS = {"format": FP16, "accumulator": FP32, ROUNDED: True}
+# Terms, and then rows and columns for each regime.
+_TO_LEARN_FROM = ((2, 6, 3), (5, 6, 3), (19, 4, 2))
+_TO_TEST_ON = ((1, 3, 2), (3, 5, 3), (8, 5, 3), (33, 4, 2), (130, 3, 2), (1030, 2, 1))
+
+
+def outline(device: Device, rng: np.random.Generator) -> tuple[Search, Guess]:
+    """A first guess, which has the format. It comes from sums of one term, which have no order."""
+    if not np.array_equal(device(np.eye(2)[::-1], np.array([[1, 0], [-2, 1]])), [[-2, 1], [1, 0]]):
+        raise Error("it does not multiply matrices: even a product of small whole numbers is wrong")
+    search = Search(rng, _EFFORT)
+    search.add(Products.measured(device, experiments.single_products(rng)))
+    return search, search.fit(_FIRST_GUESS, (moves.general, moves.formats_together))
+
+
+def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Trial]:
+    search, guess = outline(device, rng)
+    formats: tuple[Format, ...] = ()
+    doubt = inconsistency(device, guess["format"], rng)
+    for attempt in range(1, _ATTEMPTS + 1):
+        # Directed inputs suit the formats that they were built for.
+        if formats != _formats(guess):
+            if formats[:1] != (guess["format"],):
+                order = find_order(device, guess["format"], rng)
+                guess = {**guess, **order.changes[0]}
+                search.add(*(_random(device, guess["format"], rng, *each) for each in _TO_LEARN_FROM))
+            formats = _formats(guess)
+            search.add(*_directed(device, guess))
+        guess = search.fit(guess, _tiers(order))
+        if attempt < _ATTEMPTS and _ranges(formats) != _ranges(_formats(guess)):
+            continue
+        answer = search.tidied(guess, {})
+        trial, failed = _tested(device, answer, rng)
+        if not failed or doubt or search.misses(guess, 0):
+            break
+        search.add(*failed)
+    if not trial.missed_regimes and search.misses(answer, 0):
+        trial.doubts.append("some directed inputs give other results")
+    trial.doubts += filter(None, (doubt, order.doubt))
+    if order.exact:
+        trial.remarks.append("no short sum loses a bit, so the order of summation did not show")
+    return answer, trial
+
+
+def _formats(guess: Guess) -> tuple[Format, Format]:
+    return guess["format"], arithmetic_of(guess).for_sums.format
+
+
+def _ranges(formats: tuple[Format, ...]) -> tuple[Format, set[int]]:
+    """What directed inputs depend on. They cover the format's own range, and fp32's is the widest."""
+    own = {formats[0].min_exponent, FP32.min_exponent}
+    return formats[0], {max(formats[1].min_exponent, FP32.min_exponent)} - own
+
+
+def _directed(device: Device, guess: Guess) -> Iterator[Products]:
+    formats = _formats(guess)
+    yield Products.measured(device, *experiments.ladders(*formats))
+    joining = experiments.barely_normal(*formats)
+    yield Products.measured(device, experiments.across_blocks(joining, guess["block"] or 1))
+
+
+def _random(device: Device, format: Format, rng: np.random.Generator, *sizes: int) -> Products:
+    return Products.measured(device, experiments.every_regime(rng, format, *sizes))
+
+
+def _tiers(order: OrderFound) -> list[Tier]:
+    def likely(guess: Guess) -> Iterator[Guess]:
+        yield from moves.general(guess)
+        yield from moves.tensor_core(guess)
+        for change in order.changes:
+            both_cores = change["alignment_bits"] and guess["alignment_bits"]
+            yield {**change, "alignment_bits": guess["alignment_bits"]} if both_cores else change
+
+    def orders_with_products(guess: Guess) -> Iterator[Guess]:
+        """A lane or a block rounds its first product, which can pass for `fma=false`."""
+        return ({**change, "fma": fma} for change in order.changes for fma in (True, False))
+
+    return [
+        likely,
+        moves.least_exponent,
+        moves.single_sites,
+        orders_with_products,
+        moves.unnamed_formats,
+        moves.formats_with_roundings,
+        moves.formats_together,
+    ]
+
+
+def _tested(device: Device, guess: Guess, rng: np.random.Generator) -> tuple[Trial, list[Products]]:
+    """Runs fresh operands on the device and on the emulator. Also gives those on which they differ."""
+    profile, trial, failed = Profile("guess", knobs=knobs_of(guess)), Trial(), []
+    for sizes in _TO_TEST_ON:
+        products = _random(device, guess["format"], rng, *sizes)
+        feeds = {"a": products.a[0], "b": products.b[0]}
+        if guess[ROUNDED]:
+            emulated = Emulator(profile).compile(single_node("MatMul", feeds))(feeds)["y"]
+        else:
+            emulated = matmul(feeds["a"], feeds["b"], profile=profile)
+        wrong = differing(emulated, products.results[0])
+        for regime, part in zip(REGIMES, np.split(wrong, len(REGIMES)), strict=True):
+            trial.count(part, regime, feeds["a"].shape, feeds["b"].shape)
+        if wrong.any():
+            failed.append(products)
+    return trial, failed

@@ -1,0 +1,124 @@
+"""Probes a backend, operator by operator."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from fakelowp.backends import Backend
+from fakelowp.errors import BackendFailure, Error, Unsupported
+from fakelowp.probing import layers, moves
+from fakelowp.probing.devices import FLOAT32, compiled, device_of, operator_graph
+from fakelowp.probing.evidence import Guess, arithmetic_of, knobs_of
+from fakelowp.probing.order import find_order
+from fakelowp.probing.products import learn_product, outline
+from fakelowp.probing.report import Report
+from fakelowp.probing.testing import try_out
+from fakelowp.probing.trial import Trial
+from fakelowp.probing.unary import UNARY, learn_unary
+from fakelowp.profiles import KNOBS, Format, Profile, Table
+from fakelowp.profiles.formats import BF16, FP16, FP32, FP64
+
+# Nets are only tested. They show a backend that fuses operators, or keeps fp32 between them.
+NETS = ("MLP", "ResidualBlock")
+EVERYTHING = (*layers.LAYERS, *UNARY, *NETS)
+
+_SHARED = ("format", "accumulator", "fma", *moves.FAMILIES)
+_LAYER_CASES, _OTHER_CASES = 6, 2
+
+
+class Survey:
+    """MatMul comes first. Every other operator starts from its format and its general knobs."""
+
+    def __init__(self, backend: Backend, rng: np.random.Generator) -> None:
+        self._backend, self._rng = backend, rng
+        self._dtype = _graph_type(backend, rng)
+        product, trial = learn_product(device_of(backend, self._dtype, "MatMul"), rng)
+        self._product = knobs_of(product)
+        self._base = {name: product[name] for name in _SHARED if name in product}
+        self._known_sums = [] if product.get("alignment_bits") else [_summing(product)]
+        self._guesses: dict[str, Guess] = {"MatMul": self._product}
+        self._tables: dict[tuple[Format, str], Table] = {}
+        self._trials = {"MatMul": trial}
+
+    def report(self, operators: Sequence[str], progress: Callable[[str], object]) -> Report:
+        for operator in operators:
+            progress(operator)
+            trial = self._trials.setdefault(operator, Trial())
+            try:
+                self._learn(operator, trial)
+            except Unsupported:
+                trial.remarks.append("the backend does not support it")
+            except BackendFailure as failure:
+                trial.doubts.append(f"the backend {failure.kind}: {failure}")
+            else:
+                cases = _LAYER_CASES if operator in layers.LAYERS else _OTHER_CASES
+                try_out(self._backend, self._dtype, self._profile(), operator, cases, trial, self._rng)
+        return Report(self._profile(), self._trials, f"graphs of {self._dtype}")
+
+    def _learn(self, operator: str, trial: Trial) -> None:
+        if operator in layers.LAYERS:
+            self._guesses[operator] = self._layer(operator, trial)
+        elif operator in UNARY:
+            guess, table = learn_unary(self._backend, self._dtype, operator, self._base, trial, self._rng)
+            self._guesses[operator] = guess
+            if table:
+                self._tables[table.format, operator] = table
+
+    def _layer(self, operator: str, trial: Trial) -> Guess:
+        layer, format = layers.LAYERS[operator], self._base["format"]
+        search = layers.record(self._backend, self._dtype, operator, layer, format, self._rng)
+        base = start = self._product if operator in ("MatMul", "Gemm", "Conv") else self._base
+        sums = self._known_sums
+        if operator == "ReduceSum":
+            order = find_order(device_of(self._backend, self._dtype, operator), format, self._rng)
+            trial.doubts += filter(None, [order.doubt])
+            base = start = {**start, **order.changes[0], "alignment_bits": 0}
+            widths = moves.grid(accumulator=(format, FP32, FP64))
+            sums = [{**_summing(start), **each} for each in widths] + sums
+        tiers = layers.tiers(operator, layer, sums)
+        guess = search.fit(start, tiers)
+        if operator in ("Gemm", "Conv") and (misses := search.misses(guess)):  # it may have its own kernel
+            own, own_trial = learn_product(device_of(self._backend, self._dtype, operator), self._rng)
+            trial.doubts += own_trial.doubts
+            refitted = search.fit(knobs_of(own), tiers)
+            if search.misses(refitted, misses) < misses:
+                base, guess = knobs_of(own), refitted
+        guess = search.tidied(guess, base)
+        if operator == "ReduceSum":
+            self._known_sums = [_summing(guess), *self._known_sums]
+        if search.misses(guess, 0):
+            trial.doubts.append("no knobs give its results on all directed inputs")
+        return guess
+
+    def _profile(self) -> Profile:
+        base, operators = arithmetic_of(self._base), {}
+        for operator, guess in self._guesses.items():
+            own = arithmetic_of({"accumulator": self._base.get("accumulator") and guess["format"], **guess})
+            if knobs := {
+                name: getattr(own, name) for name in KNOBS if getattr(own, name) != getattr(base, name)
+            }:
+                operators[operator] = knobs
+        return Profile("probed", knobs=self._base, operators=operators, tables=dict(self._tables))
+
+
+def _summing(guess: Guess) -> Guess:
+    return {name: guess.get(name) for name in moves.SUMMING}
+
+
+def _graph_type(backend: Backend, rng: np.random.Generator) -> np.dtype:
+    """float32 shows how inputs are rounded. If they are not, the backend runs a graph's declared type."""
+    narrow = None
+    for format in (FP16, BF16):
+        feeds = dict.fromkeys("ab", np.ones((2, 2), format.dtype))
+        with suppress(Unsupported):
+            if compiled(backend, operator_graph("MatMul", feeds))(feeds)["y"].dtype == format.dtype:
+                narrow = format.dtype
+                break
+    try:
+        _, guess = outline(device_of(backend, FLOAT32, "MatMul"), rng)
+    except Unsupported as refusal:
+        if narrow is None:
+            raise Error(f"a probe starts from MatMul, but {refusal}") from None
+        return narrow
+    return narrow if narrow is not None and guess["format"] == FP32 else FLOAT32
