@@ -10,7 +10,7 @@ from fakelowp.checking.running import Compiled
 from fakelowp.dumps import Dump, Trials
 from fakelowp.errors import Error
 from fakelowp.explaining import Explanation, Run, explain
-from fakelowp.explaining.inputs import fresh_inputs
+from fakelowp.explaining.inputs import fresh_inputs, with_constants
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.coverage import is_built_in, list_by_operator
 from fakelowp.graph.custom import with_baselines
@@ -61,11 +61,13 @@ def run_trials(finding: Finding, dump: Dump) -> Trials | None:
     deadline = time.monotonic() + _SECONDS_FOR_TRIALS
     runs: list[Run] = []
     try:
-        program = Compiled(backend, graph)
-        for fresh in islice(fresh_inputs(graph, feeds, base_profile(dump).format, seed=0), count):
+        compiled_for = None
+        for fresh, constants in islice(fresh_inputs(graph, feeds, base_profile(dump).format, seed=0), count):
+            if constants is not compiled_for:
+                program, compiled_for = Compiled(backend, with_constants(graph, constants)), constants
             outputs = program(feeds | fresh)
             if all(outputs[name].shape == array.shape for name, array in recorded.items()):
-                runs.append(Run(fresh, outputs))
+                runs.append(Run(fresh | constants, outputs))
             if time.monotonic() > deadline:
                 break
     except Error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fakelowp.backends import Backend
 from fakelowp.checking.defaults import narrow_profile
@@ -16,7 +16,7 @@ from fakelowp.errors import Unsupported
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.custom import with_baselines
 from fakelowp.graph.precision import float_formats, is_mixed
-from fakelowp.profiles import Profile, load_builtin
+from fakelowp.profiles import Format, Profile
 
 if TYPE_CHECKING:
     from fakelowp.comparison.bound import Judgement
@@ -26,7 +26,7 @@ def judged(finding: Finding) -> Finding:
     """Gives a finding in which both sides ran its comparison and its verdict."""
     assert finding.actual is not None and finding.expected is not None
     if finding.criterion.kind != "bound":
-        comparison = compared(finding, finding.actual, finding.expected)
+        comparison = Comparison.of(finding.actual, finding.expected, finding.criterion, _sources(finding))
         return replace(finding, comparison=comparison, verdict=_verdict(comparison))
     result = _within_bound(finding, blames_against=False)
     if result.failed or profile_of(finding.against):
@@ -36,18 +36,13 @@ def judged(finding: Finding) -> Finding:
     return other if other.failed else result
 
 
-def compared(
-    finding: Finding, actual: Tensors, expected: Tensors, swapped: bool = False, **given: Any
-) -> Comparison:
-    sides = (finding.against, finding.backend) if swapped else (finding.backend, finding.against)
-    sources = _source(sides[0], finding.graph), _source(sides[1], finding.graph)
-    return Comparison.of(
-        actual, expected, given.get("criterion", finding.criterion), sources, given.get("intervals")
-    )
-
-
 def _verdict(comparison: Comparison) -> Verdict:
     return Verdict.PASS if comparison.ok else Verdict.WRONG_ANSWER
+
+
+def _sources(finding: Finding, swapped: bool = False) -> tuple[Source, Source]:
+    first, second = (_source(each, finding.graph) for each in (finding.backend, finding.against))
+    return (second, first) if swapped else (first, second)
 
 
 def _source(backend: Backend, graph: Graph) -> Source:
@@ -57,24 +52,19 @@ def _source(backend: Backend, graph: Graph) -> Source:
     return Source(profile is not None, profile.format if profile and not is_mixed(graph) else None)
 
 
-def claimed_profile(finding: Finding, backend: Backend) -> Profile | None:
-    """The precisions to hold a backend to. None stands for the graph's own types."""
-    converted = getattr(primary(backend), "format", None)
-    if finding.criterion.profile or not converted:
-        return finding.criterion.profile
-    return load_builtin(f"fp16-acc32,format={converted}")
-
-
 def _within_bound(finding: Finding, blames_against: bool) -> Finding:
     assert finding.actual is not None and finding.expected is not None
     backend = finding.against if blames_against else finding.backend
     own, other = (finding.expected, finding.actual) if blames_against else (finding.actual, finding.expected)
-    judgements, unbounded = _judgements(finding, own, claimed_profile(finding, backend))
+    # With no profile named, the claim is the graph's own type, which `format=` converts.
+    claim = finding.criterion.profile or getattr(primary(backend), "format", None)
+    judgements, unbounded = _judgements(finding, own, claim)
 
     def only(outputs: Tensors) -> Tensors:
         return {name: array for name, array in outputs.items() if name in judgements or name not in own}
 
-    comparison = compared(finding, only(own), only(other), blames_against, intervals=judgements)
+    sources = _sources(finding, blames_against)
+    comparison = Comparison.of(only(own), only(other), finding.criterion, sources, judgements)
     result = replace(finding, comparison=comparison, blames_against=blames_against)
     if not comparison.ok:
         return replace(result, verdict=Verdict.WRONG_ANSWER, notes=_hint(finding, backend))
@@ -82,12 +72,12 @@ def _within_bound(finding: Finding, blames_against: bool) -> Finding:
     if not (unbounded or too_wide):
         return result
     reason = unbounded or f"the bound on {', '.join(too_wide[:4])} is too wide to tell right from wrong"
-    figures = compared(finding, own, other, blames_against, criterion=EXACT) if unbounded else comparison
+    figures = Comparison.of(own, other, EXACT, sources) if unbounded else comparison
     return replace(result, verdict=Verdict.INCONCLUSIVE, message=reason, comparison=figures)
 
 
 def _judgements(
-    finding: Finding, outputs: Tensors, profile: Profile | None
+    finding: Finding, outputs: Tensors, claim: Profile | Format | None
 ) -> tuple[Mapping[str, "Judgement"], str]:
     """What the bound says of each output, and why it says nothing of some."""
     from fakelowp.comparison.bound import judge
@@ -95,11 +85,11 @@ def _judgements(
     graph = with_baselines(finding.graph)
     judgements: dict[str, Judgement] = {}
     try:
-        judgements |= judge(graph, finding.feeds, {name: outputs[name] for name in graph.outputs}, profile)
+        judgements |= judge(graph, finding.feeds, {name: outputs[name] for name in graph.outputs}, claim)
         if finding.output_gradients:
             backward, feeds = backward_case(graph, finding.feeds, finding.output_gradients)
             backward = backward.pruned([name for name in backward.outputs if name in outputs])
-            judgements |= judge(backward, feeds, {name: outputs[name] for name in backward.outputs}, profile)
+            judgements |= judge(backward, feeds, {name: outputs[name] for name in backward.outputs}, claim)
     except Unsupported as reason:
         return judgements, f"there is no bound: {reason}"
     unjudged = [name for name in outputs if name not in judgements and outputs[name].any()]
@@ -110,6 +100,8 @@ def _hint(finding: Finding, backend: Backend) -> tuple[str, ...]:
     """A profile that is narrower than the graph fails the graph's own bound as a matter of course."""
     profile = narrow_profile(backend)
     formats = float_formats(finding.graph)
+    if all(node.domain for node in finding.graph.nodes):  # a profile rounds nothing there
+        return ()
     if finding.criterion.profile or not profile or len(formats) != 1 or profile.format.holds(*formats):
         return ()
     return (

@@ -141,7 +141,8 @@ def _trials(inputs: Tensors | None, outputs: Tensors | None, graph: Graph, feeds
         return None
     _require_names("trial-outputs.npz", outputs, graph.outputs)
     counts = {array.shape[:1] for array in (*inputs.values(), *outputs.values())}
-    fitting = all(name in feeds and array.shape[1:] == feeds[name].shape for name, array in inputs.items())
+    given = {**graph.constants, **feeds}
+    fitting = all(name in given and array.shape[1:] == given[name].shape for name, array in inputs.items())
     if len(counts) != 1 or () in counts or not fitting:
         raise Error("the trials do not fit the graph")
     return Trials(inputs, outputs)

@@ -25,7 +25,7 @@ class Trials(NamedTuple):
     A shrunk case has so few numbers that almost any story fits it. These are what rule stories out.
     """
 
-    inputs: Tensors  # only those that were drawn afresh
+    inputs: Tensors  # those that were drawn afresh, constants among them
     outputs: Tensors
 
 

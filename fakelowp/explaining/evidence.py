@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from fakelowp.backends.builtin import Emulator, Reference
 from fakelowp.comparison.tensor import as_float64, identical
 from fakelowp.errors import Error
+from fakelowp.explaining.inputs import with_constants
 from fakelowp.graph import Graph, Tensors
 from fakelowp.profiles import Profile
 
@@ -19,7 +21,7 @@ Program = Callable[[Tensors], Tensors | None]
 
 
 class Run(NamedTuple):
-    feeds: Tensors
+    feeds: Tensors  # may also hold other values for constants
     outputs: Tensors
 
 
@@ -43,14 +45,12 @@ class Runner:
     def program(self, profile: Profile, emulated: bool = False) -> Program:
         """It gives None where the profile is impossible, or cannot run the graph."""
         emulated |= not self._by_reference or profile.everywhere.get("rounding") == "stochastic"
-        try:
-            compiled = (Emulator if emulated else Reference)(profile).compile(self.graph)
-        except Error:
-            return lambda feeds: None
+        backend = (Emulator if emulated else Reference)(profile)
+        compiled = lru_cache(maxsize=1)(backend.compile)
 
         def run(feeds: Tensors) -> Tensors | None:
             try:
-                return compiled(feeds)
+                return compiled(with_constants(self.graph, feeds))(feeds)
             except Error:
                 return None
 

@@ -57,7 +57,7 @@ class Search:
 
     def closest(self) -> tuple[Changes, int] | None:
         """What reproduces the case and most of the other runs, if that is more than the base does."""
-        best, most = None, max(count_reproduced(self._program(()), self.runs[1:]), len(self.runs) // 2)
+        best, most = None, max(count_reproduced(self._program(()), self.runs[1:]), len(self.runs) * 4 // 5)
         for changes in self._fitting_the_case[:_CLOSEST_TO_WEIGH]:
             if changes and (count := count_reproduced(self._program(changes), self.runs[1:])) > most:
                 best, most = changes, count

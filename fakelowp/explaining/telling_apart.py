@@ -11,7 +11,7 @@ import numpy as np
 from fakelowp import strategies
 from fakelowp.comparison.tensor import as_float64
 from fakelowp.explaining.evidence import Runner
-from fakelowp.explaining.inputs import fresh_inputs
+from fakelowp.explaining.inputs import fresh_inputs, with_constants
 from fakelowp.files import write_file
 from fakelowp.frontends.tensor_files import write_tensors
 from fakelowp.graph import Graph, Tensors
@@ -70,8 +70,10 @@ def _fingerprint(outputs: Tensors) -> bytes:
 
 def _cases(graph: Graph, feeds: Tensors, base: Profile) -> Iterator[tuple[Graph, Tensors]]:
     """A shrunk graph may be too small to show a difference, such as one of block size; then others follow."""
-    for fresh in islice(fresh_inputs(graph, feeds, base.format, seed=1), _INPUTS_FOR_THE_SAME_GRAPH):
-        yield graph, feeds | fresh
+    for fresh, constants in islice(
+        fresh_inputs(graph, feeds, base.format, seed=1), _INPUTS_FOR_THE_SAME_GRAPH
+    ):
+        yield with_constants(graph, constants), feeds | fresh
     operators = sorted({node.op for node in graph.nodes}.intersection(strategies.operators()))
     dtype = next((array.dtype for array in feeds.values() if format_of(array.dtype)), np.float32)
     for index in range(_CASES_OF_OTHER_SIZES if operators else 0):

@@ -57,7 +57,7 @@ def test_a_dump_holds_all_that_describes_the_failure():
 
 def test_replay_needs_neither_the_old_place_nor_the_profile_files(tmp_path, monkeypatch):
     chip, claim = tmp_path / "my chip.toml", tmp_path / "claim.toml"
-    chip.write_text('base = "fp16"\nblock = 7\n')
+    chip.write_text('base = "fp16"\nrounding = "up"\n')
     claim.write_text('base = "fp16-acc32"\n')
     case = matmul(k=100)
     folders = [
