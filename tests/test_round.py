@@ -164,3 +164,10 @@ def test_takes_tensors_of_any_kind_and_layout():
 def test_bad_arguments(arguments, message):
     with pytest.raises(fakelowp.Error, match=message):
         fakelowp.round(**{"x": [1.0], "format": "fp16", **arguments})
+
+
+def test_memory_is_not_reused_while_a_view_of_a_result_lives():
+    view = fakelowp.round(np.full(2**18, 1, np.float32), "fp16")[5:].reshape(-1, 1).T
+    for _ in range(6):
+        fakelowp.round(np.full(2**18, 2, np.float32), "fp16")
+    assert (view == 1).all()

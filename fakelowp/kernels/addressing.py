@@ -24,13 +24,3 @@ def _table(sizes: tuple[int, ...], strides: tuple[int, ...], multiple: int) -> n
 
 
 _cached = lru_cache(maxsize=256)(_table)
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """Starts on a cache line, so that no vector straddles two. Small arrays are not worth it."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < 2**14:
-        return np.empty(shape, dtype)
-    space = np.empty(size + 64, np.uint8)
-    skip = -space.ctypes.data % 64
-    return space[skip : skip + size].view(dtype).reshape(shape)

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from fakelowp.kernels.addressing import aligned_empty
+from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.emitter import Emitter, Value
 from fakelowp.kernels.jit import launch
 from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fakelowp.kernels.addressing import aligned_empty, offsets
+from fakelowp.kernels.addressing import offsets
+from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.emitter import Emitter, Value
 from fakelowp.kernels.jit import launch
 from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size, name_of

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.kernels.addressing import aligned_empty, offsets
+from fakelowp.kernels.addressing import offsets
+from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.emitter import Emitter, Value, Values
 from fakelowp.kernels.jit import Generator, launch
 from fakelowp.kernels.packing import PANEL_VECTORS, Packed
