@@ -28,7 +28,7 @@ rule("Relu")(lambda claim, x: maximum(x, ZERO))
 rule("LeakyRelu")(lambda claim, x, alpha: prelu(claim, x, claim.scalar(alpha)))
 rule("Selu")(lambda claim, x, alpha, gamma: claim.step(claim.scalar(gamma) * elu(claim, x, alpha)))
 rule("HardSwish")(lambda claim, x: claim.step(x * hard_sigmoid(claim, x, 1 / 6, 0.5), 2))
-rule("Softsign")(lambda claim, x: claim.step(x / (ONE + abs(x)), 3))
+rule("Softsign")(lambda claim, x: claim.step(x / claim.step(ONE + abs(x)), 2))
 rule("Mish")(lambda claim, x: claim.step(x * claim.step(tanh(claim, softplus(claim, x)))))
 
 

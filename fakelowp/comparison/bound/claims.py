@@ -76,8 +76,7 @@ class Precision:
 
     @property
     def saturates(self) -> bool:
-        rounding = self.rounding
-        return rounding.overflow == "saturate" or rounding.format.specials == "finite" or not self.nearest
+        return self.rounding.overflow == "saturate" or self.rounding.format.specials == "finite"
 
     def __call__(self, x: Interval, times: ArrayLike = 1) -> Interval:
         """Allows for rounding any value of about this size, so the exact formula does not matter."""
@@ -106,13 +105,18 @@ class Precision:
             near = also(near, ~x.empty & (x.least < format.smallest_normal), ZERO)
         # Values between the largest and the threshold of overflow come down to the largest.
         barely = (x.least > self.largest) & (x.least <= self.largest * (1 + self.unit))
-        return self._with_specials(also(near, barely, x.limited(-self.largest, self.largest)))
+        return self._with_specials(also(near, barely, exactly(np.copysign(self.largest, x.lower))))
 
     def _with_specials(self, x: Interval) -> Interval:
-        if (x.most > self.largest).any():
+        if (beyond := x.most > self.largest).any():
             x = x.flagged(self.overflows(x.upper, -x.lower))
-        if self.saturates and (beyond := (x.most > self.largest) | (x.flags & ~NAN != 0)).any():
-            x = also(x, beyond, x.limited(-self.largest, self.largest))
+            if self.saturates or not self.nearest:
+                x = also(
+                    x, beyond, x.keeping_flags(lambda finite: finite.limited(-self.largest, self.largest))
+                )
+        if self.saturates:
+            x = also(x, x.flags & PLUS_INFINITY != 0, exactly(self.largest))
+            x = also(x, x.flags & MINUS_INFINITY != 0, exactly(-self.largest))
         if self.rounding.subnormals == "flush_unsigned_and_nan":
             x = also(x, x.nan, ANYTHING)
         return x

@@ -38,11 +38,17 @@ def add(claim: Claim, a: Interval, b: Interval) -> Interval:
     return y.widened(2 * claim.step.unit * np.where(np.isfinite(y.most), a.most + b.most, 0))
 
 
+def _at_pole(claim: Claim, y: Interval, where: Array) -> Interval:
+    """A zero that was computed or flushed may have either sign, and so may its reciprocal."""
+    rounding = claim.input.rounding
+    unsure = claim.follows or rounding.subnormals != "keep" or rounding.format.specials == "fnuz"
+    return y.flagged((PLUS_INFINITY | MINUS_INFINITY) * (where & unsure))
+
+
 @rule("Div")
 def div(claim: Claim, a: Interval, b: Interval) -> Interval:
     y = claim.inner(a / b, 2)
-    # A computed zero may have either sign.
-    return y.flagged((PLUS_INFINITY | MINUS_INFINITY) * (b.has_zero & claim.follows))
+    return _at_pole(claim, y, b.has_zero)
 
 
 rule("Sub")(lambda claim, a, b: add(claim, a, -b))
@@ -110,7 +116,7 @@ def power(claim: Claim, x: Interval, y: Interval) -> Interval:
     z = also(z, (x.lower < 0) & (y.lower < y.upper), ANYTHING)
     z = also(z, x.nan & y.has_zero | y.nan & (x.lower <= 1) & (x.upper >= 1), ONE)
     z = z.flagged(x.flags | y.flags | NAN * ((x.lower < 0) & ~whole))
-    z = z.flagged((PLUS_INFINITY | MINUS_INFINITY) * (x.has_zero & (y.lower < 0) & claim.follows))
+    z = _at_pole(claim, z, x.has_zero & (y.lower < 0))
     logarithm = np.fmax(*(np.nan_to_num(np.abs(np.log(each)), posinf=0) for each in (z.least, z.most)))
     return claim.library(claim.inner(claim.wide(z, 2 * logarithm), np.where(whole, np.minimum(y.most, 4), 0)))
 

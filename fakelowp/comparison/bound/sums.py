@@ -183,8 +183,9 @@ def summed(claim: Claim, terms: Terms) -> Interval:
         if rounding.format.specials != "ieee":
             sums = sums.flagged(NAN * (flags != 0))
         if precision.saturates or rounding.subnormals == "flush_unsigned_and_nan":
-            beyond = np.maximum(*reach) > precision.largest
-            sums = also(sums, beyond | (flags != 0), ANYTHING)
+            sums = also(sums, flags != 0, ANYTHING)
+        if precision.saturates or not precision.nearest:  # a partial sum may stop at the largest value
+            sums = also(sums, np.maximum(*reach) > precision.largest, ANYTHING)
     return sums
 
 
@@ -213,9 +214,10 @@ def divided(claim: Claim, sums: Interval, count: Array | int) -> Interval:
     mean = sums.keeping_flags(lambda x: claim.inner(x / divisor, 2))
     mean = mean.flagged(NAN * ((sums.flags != 0) & (divisor.flags != 0)))
     slack = np.multiply(count, claim.inner.tiny) * (1 + mean.most)
-    wider = mean.widened(np.where(np.isinf(slack), 0, slack))
-    return replace(wider, lower=np.where(sums.lower >= 0, np.maximum(wider.lower, 0), wider.lower))
+    return mean.widened(np.where(np.isinf(slack), 0, slack))
 
 
 def average(claim: Claim, x: Interval) -> Interval:
-    return divided(claim, total(claim, x), x.shape[-1])
+    mean = divided(claim, total(claim, x), x.shape[-1])
+    positive = (x.closed().lower >= 0).all(axis=-1)
+    return replace(mean, lower=np.where(positive, np.maximum(mean.lower, 0), mean.lower))

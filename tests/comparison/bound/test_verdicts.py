@@ -131,6 +131,12 @@ def test_infinity_and_nan_pass_only_where_some_order_gives_them(terms, profile, 
         assert verdict(half([got]), "ReduceSum", half(terms), profile=profile) == expected, got
 
 
+def test_products_may_overflow_the_accumulator_before_they_are_added():
+    a, b = np.float32([1.5, 4.25e37]), np.float32([2.98e38, -8.5e37])
+    assert verdict(np.float32(np.nan), "MatMul", a, b) == "pass"
+    assert verdict(np.float32(0), "MatMul", a, b) == "fail"
+
+
 def test_flushing_passes_only_when_it_is_claimed():
     operands = np.full(4, 2**-15, half), np.full(4, 1024, half)
     assert verdict(half(0), "MatMul", *operands) == "fail"
