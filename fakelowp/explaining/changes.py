@@ -78,6 +78,13 @@ def applied(changes: Changes, profile: Profile) -> Profile:
     return profile
 
 
+def go_together(first: Change, second: Change) -> bool:
+    """A tensor core adds a power of two of products at a time."""
+    if (first.name, second.name) == ("block", "alignment_bits"):
+        return first.usual
+    return first.name != second.name
+
+
 def other_profiles(base: Profile) -> list[Change]:
     return [Change("profile", name) for name in builtin_names() if load_builtin(name) != base]
 

@@ -94,7 +94,7 @@ def _disturbed(original: np.ndarray, rng: np.random.Generator, format: Format) -
         rng.integers(3, size=shape),
         [
             -1.0,
-            np.ldexp(1.0, rng.integers(-6, 7, shape)),
+            np.ldexp(1.0, rng.integers(-8, 9, shape)),
             1 + np.ldexp(rng.integers(-4, 5, shape), -format.mantissa_bits),
         ],
     )

@@ -9,6 +9,7 @@ from fakelowp.comparison.tensor import as_float64, identical
 from fakelowp.comparison.ulps import steps_between
 from fakelowp.explaining.evidence import Program, Run
 from fakelowp.profiles import Format
+from fakelowp.profiles.formats import format_of
 
 _NOISE_ULPS = 4
 _FARTHEST_SHIFT = 16
@@ -17,7 +18,8 @@ _CONVINCING = 4  # the fewest elements that make a regularity worth naming
 
 def describe(runs: Sequence[Run], program: Program, format: Format) -> list[str]:
     """One phrase for each regularity. `program` gives the right outputs; `runs[0]` is the failing case."""
-    pairs = [(run.outputs, right) for run in runs if (right := program(run.feeds)) is not None]
+    independent = [runs[0], *(run for run in runs[1:] if not _resembles(run, runs[0]))]
+    pairs = [(run.outputs, right) for run in independent if (right := program(run.feeds)) is not None]
     if not pairs:
         return []
     phrases = []
@@ -36,6 +38,16 @@ def describe(runs: Sequence[Run], program: Program, format: Format) -> list[str]
     return phrases
 
 
+def _resembles(run: Run, case: Run) -> bool:
+    """A slight disturbance of the failing case would only repeat its errors, and so fake a pattern."""
+    kept = [
+        np.abs(as_float64(run.feeds[name])) == np.abs(as_float64(array))
+        for name, array in case.feeds.items()
+        if format_of(array.dtype)
+    ]
+    return 2 * sum(map(np.count_nonzero, kept)) >= sum(each.size for each in kept) > 0
+
+
 def _regularities(got: np.ndarray, right: np.ndarray, format: Format) -> Iterator[str]:
     """The first axis counts runs."""
     differs = ~identical(got, right)
@@ -49,7 +61,7 @@ def _regularities(got: np.ndarray, right: np.ndarray, format: Format) -> Iterato
         return
     found = [*_places(wrong), *_values(got[wrong], right[wrong], right[~differs], format)]
     if len(wrong) > _CONVINCING and not differs[1:].any():
-        found.append(f"is right on all {len(wrong) - 1} further inputs, so it takes these particular values")
+        found.append(f"is right on all {len(wrong) - 1} unlike inputs, so it takes these particular values")
     yield from found or [
         f"is wrong in {differs[0].sum():,} of {differs[0].size:,} elements, in no clear pattern"
     ]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
 from fakelowp.errors import Error
-from fakelowp.explaining.changes import Change, Changes, applied, other_profiles, single_changes
+from fakelowp.explaining.changes import Change, Changes, applied, go_together, other_profiles, single_changes
 from fakelowp.explaining.evidence import Program, Run, Runner, count_reproduced, progress, reproduces
 from fakelowp.graph import Graph
 from fakelowp.profiles import Profile
@@ -81,7 +81,7 @@ class Search:
         yield [(change,) for change in profiles]
 
         leads = self._most_promising([change for change in (*effective, *profiles) if change.usual])
-        pairs = [pair for pair in combinations(knobs, 2) if pair[0].name != pair[1].name]
+        pairs = [pair for pair in combinations(knobs, 2) if go_together(*pair)]
         pairs += [(profile, change) for profile in profiles for change in knobs]
         likely = list(dict.fromkeys(pair for lead in leads for pair in pairs if lead in pair))
         # A pair that starts from another profile is a larger change than two knobs.
