@@ -184,24 +184,25 @@ def readable(array: np.ndarray) -> np.ndarray:
 def trace(result: Tensor, inputs: Sequence[Tensor] = ()) -> tuple[Program, list[Tensor]]:
     """The program that computes `result`, and the tensors that it reads, starting with `inputs`."""
     leaves, program = list(inputs), list[Instruction]()
-    places: dict[Tensor, int] = {}
-
-    def visit(tensor: Tensor) -> int:
-        if tensor not in places:
-            if tensor.primitive:
-                instruction = Instruction(
-                    tensor.primitive, tuple(map(visit, tensor.operands)), tensor.setting
-                )
-            else:
-                if tensor not in leaves:
-                    leaves.append(tensor)
-                instruction = Instruction("input", (), (leaves.index(tensor), tensor.format))
-            places[tensor] = len(program)
-            program.append(instruction)
-        return places[tensor]
-
-    visit(result)
+    _visit(result, leaves, program, {})
     return tuple(program), leaves
+
+
+def _visit(
+    tensor: Tensor, leaves: list[Tensor], program: list[Instruction], places: dict[Tensor, int]
+) -> int:
+    """Not a closure: a recursive one is a reference cycle, and would keep dead tensors alive."""
+    if tensor not in places:
+        if tensor.primitive:
+            operands = tuple([_visit(operand, leaves, program, places) for operand in tensor.operands])
+            instruction = Instruction(tensor.primitive, operands, tensor.setting)
+        else:
+            if tensor not in leaves:
+                leaves.append(tensor)
+            instruction = Instruction("input", (), (leaves.index(tensor), tensor.format))
+        places[tensor] = len(program)
+        program.append(instruction)
+    return places[tensor]
 
 
 def placeholder(dtype: np.dtype = FLOAT32, rounding: Rounding | None = None) -> Tensor:

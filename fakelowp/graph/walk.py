@@ -12,6 +12,7 @@ import numpy as np
 
 from fakelowp.errors import Error, Unsupported
 from fakelowp.graph.custom import instantiate_custom
+from fakelowp.graph.extremes import with_extremes_clamped
 from fakelowp.graph.model import Graph, Node, Tensors
 from fakelowp.graph.movement import INTEGER_OPERATORS, MOVES, PREDICATES
 from fakelowp.graph.precision import declared_format, is_mixed, made_dtype
@@ -92,13 +93,8 @@ class Walk:
         return _Slot(self._engine.wrap(array, constant), format_of(array.dtype), raw=True)
 
     def _constant(self, array: np.ndarray) -> _Slot:
-        """Models write "the lowest number" into masks as -FLT_MAX; in a narrow model it is that type's."""
-        arithmetic, extreme = self.profile.arithmetic(), FP32.largest
-        converts = arithmetic.extreme_constants == "clamp" and not self._mixed and array.dtype == np.float32
-        if converts and not -extreme < array.min(initial=0) <= array.max(initial=0) < extreme:
-            largest = np.copysign(np.float32(min(arithmetic.format.largest, extreme)), array)
-            array = np.where(np.abs(array) == extreme, largest, array)
-        return self._slot(array, constant=True)
+        clamped = array if self._mixed else with_extremes_clamped(array, self.profile.arithmetic())
+        return self._slot(clamped, constant=True)
 
     def _run(
         self, nodes: list[Node], slots: dict[str, _Slot], unread: dict[str, int], observer: Observer | None

@@ -1,5 +1,7 @@
 """One suite of operator cases, on the emulator against the reference."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -116,3 +118,14 @@ def test_stochastic_rounding_repeats_under_one_seed(operator):
 
     assert_same_bits(outputs(1), outputs(1))
     assert not np.array_equal(outputs(1), outputs(2))
+
+
+def test_intermediates_are_freed_as_they_die():
+    x = np.ones((1024, 8192), np.float32)
+    nodes = tuple(Node("Sqrt", (f"t{i}",), (f"t{i + 1}",)) for i in range(12))
+    program = load_backend("emulator:fp16").compile(Graph(nodes, {"t0": TensorType()}, ("t12",)))
+    tracemalloc.start()
+    program({"t0": x})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * x.nbytes
