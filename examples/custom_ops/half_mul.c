@@ -18,9 +18,9 @@ static double widen(uint16_t half) {
 
 static uint16_t narrow(double value) {
   int sign = signbit(value) ? 0x8000 : 0;
-  double magnitude = fabs(value);
   if (isnan(value)) return 0x7e00;
-  if (magnitude >= 65536) return sign | 0x7c00;
+  if (isinf(value)) return sign | 0x7c00;
+  double magnitude = fmin(fabs(value), 65535); /* anything larger rounds as this does */
   int exponent = magnitude < 0x1p-14 ? -14 : ilogb(magnitude);
   /* A mantissa that rounds up to 2048 carries into the exponent, as it should. */
   return sign | ((exponent + 14) * 1024 + (int)ROUND(ldexp(magnitude, 10 - exponent)));

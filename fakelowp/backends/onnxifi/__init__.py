@@ -117,7 +117,7 @@ class Onnxifi:
         )
 
     def _supports_operator(self, operator: Any, types: Types, weights: Collection[str]) -> bool:
-        operator = OperatorDef.FromString(operator) if isinstance(operator, bytes) else operator  # type: ignore[attr-defined]
+        operator = OperatorDef.FromString(operator) if isinstance(operator, bytes) else operator
         outputs = operator.output[: 1 if operator.type in _FIRST_OUTPUT_ONLY else None]
         net = NetDef(op=[operator], external_input=dict.fromkeys(operator.input), external_output=outputs)
         values = dict(weights) if isinstance(weights, Mapping) else {}
@@ -137,7 +137,7 @@ class Onnxifi:
         max_seq_size: int = 1,
         timeout_ms: int = 0,
     ) -> Program:
-        net = NetDef.FromString(net) if isinstance(net, bytes) else net  # type: ignore[attr-defined]
+        net = NetDef.FromString(net) if isinstance(net, bytes) else net
         open = partial(Session, self._library, True, max_seq_size=max_seq_size)
         return NetProgram(open, net, inputs, weights, outputs, timeout_ms or self._timeout_ms)
 

@@ -52,14 +52,14 @@ class Library:
         slots = (c_void_p * count.value)()
         if slots:
             self.call("onnxGetBackendIDs", slots, byref(count), failure=Error)
-        if not (ids := slots[: count.value]):
+        if not (ids := [each or 0 for each in slots[: count.value]]):
             raise Error(f"{self.path} has no backend")
         # Caffe2 itself sends ONNX to id 0, where Glow expects a NetDef and so takes nothing.
         chosen = next((each for each in ids if self.is_for_netdef(each) == for_netdef), ids[0])
         for each in ids:
             if each != chosen:
                 self.functions["onnxReleaseBackendID"](each)
-        return int(chosen or 0)
+        return chosen
 
     def is_for_netdef(self, backend_id: int) -> bool:
         return "Caffe2" in self.info(backend_id, abi.DEVICE)

@@ -43,7 +43,9 @@ def _conv(b: Backward) -> list[str]:
     (batch, channels, *sizes), (maps, _, *kernel) = b.shape(b.x), b.shape(b.inputs[1])
     if not batch * channels * maps:
         return []
-    given = {name: b.get(name) for name in ("strides", "dilations", "pads", "auto_pad") if b.get(name)}
+    given = {
+        name: value for name, value in b.node.attributes.items() if name not in ("group", "kernel_shape")
+    }
     windows = place_windows(sizes, kernel, **given)
     group, rank = b.get("group", 1), len(sizes) + 2
     spatial = list(range(2, rank))
@@ -110,7 +112,7 @@ def _reduction(b: Backward) -> list[str]:
     shape, dy = b.shape(b.x), b.dy
     if any(b.inputs[1:]) and not b.get("keepdims", 1):
         dy = b("Unsqueeze", dy, b.inputs[1])
-    if b.node.op != "ReduceSum" and math.prod(shape):
+    if b.node.op != "ReduceSum" and 0 not in shape:
         dy = b("Mul", dy, math.prod(b.shape(b.y)) / math.prod(shape))
     return [b("Expand", dy, shape)]
 
@@ -147,7 +149,7 @@ RULES: dict[str, Callable[[Backward], list[str]]] = {
     "Sub": lambda b: b.broadcast_back(b.dy, b("Neg", b.dy)),
     "Mul": lambda b: b.broadcast_back(b("Mul", b.dy, b.inputs[1]), b("Mul", b.dy, b.x)),
     "Div": lambda b: b.broadcast_back(
-        b("Div", b.dy, b.inputs[1]), b("Neg", b("Div", b("Mul", b.dy, b.y), b.inputs[1]))
+        b("Div", b.dy, b.inputs[1]), b("Neg", b("Mul", b.dy, b("Div", b.y, b.inputs[1])))
     ),
     "Neg": lambda b: [b("Neg", b.dy)],
     "Abs": lambda b: b.times_dy(b("Sign", b.x)),
