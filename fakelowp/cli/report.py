@@ -33,4 +33,5 @@ def command(folder: Path, output: Path | None, as_json: bool) -> None:
     if as_json:
         print_json({**summary.to_json(), "report": page})
     else:
-        click.echo(f"{conclusion(summary)}\nWrote {page}")
+        unfinished = "" if summary.night.finished else f" Night {summary.number} has not finished."
+        click.echo(f"{conclusion(summary)}{unfinished}\nWrote {page}")

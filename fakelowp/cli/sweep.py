@@ -32,7 +32,13 @@ from fakelowp.files import write_file
 )
 @against_option
 @criterion_option
-@click.option("--examples", type=int, metavar="N", help="Examples for each operator.", show_default="25")
+@click.option(
+    "--examples",
+    type=int,
+    metavar="N",
+    help="Examples for each operator.",
+    show_default="100; 12 if none is named",
+)
 @click.option("--time", metavar="T", help="Search for this long, such as 90s or 8h.")
 @click.option(
     "--seed", type=int, metavar="S", help="Seeds the cases.", show_default="0, then 1 more each night"

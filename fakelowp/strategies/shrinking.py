@@ -4,7 +4,7 @@ A smaller case keeps the old one's values, cropped. Fresh values would lose a fa
 one rare input, and cropping from either end bisects straight to that input.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from fakelowp.strategies.catalogue import build
 # Both only say which values are drawn, and those are kept.
 _FIXED = ("seed", "regime")
 _MOST_SINGLE_ELEMENTS = 16
+_FEW = 4
 
 
 class _OutOfTries(Exception):
@@ -92,16 +93,32 @@ class _Shrinker:
 
     def simplify_choices(self) -> None:
         for label in list(self._blueprint.choices):
-            while label not in _FIXED and label in self._blueprint.choices and self._simplify_choice(label):
-                pass
+            if label in _FIXED or label not in self._blueprint.choices:
+                continue
+            options, value = self._blueprint.options[label], self._blueprint.choices[label]
+            if isinstance(options, range) and options.step == 1 and value > _FEW:
+                self._bisect(label, value, max(options.start, 1))
+            else:
+                simpler = list(dict.fromkeys(options[: options.index(value)]))[:_FEW]
+                any(self._choose(label, option) for option in simpler)
 
-    def _simplify_choice(self, label: str) -> bool:
-        choices = self._blueprint.choices
-        return any(
-            self._try(choices={**choices, label: value}, keep_ends=keep_ends)
-            for value in _simpler(self._blueprint.options[label], choices[label])
-            for keep_ends in (False, True)
-        )
+    def _bisect(self, label: str, size: int, least: int) -> None:
+        if any(self._choose(label, small) for small in (least, least + 1)):
+            return
+        step = size // 2
+        while step:
+            # A long sum that cancels stops doing so when it is cropped, but a new, shorter one may fail too.
+            if self._choose(label, size - step) or (
+                step > _FEW and self._choose(label, size - step, arrays={})
+            ):
+                size -= step
+                step = min(step, size // 2)
+            else:
+                step //= 2
+
+    def _choose(self, label: str, value: Any, **changes: Any) -> bool:
+        choices = {**self._blueprint.choices, label: value}
+        return any(self._try(choices=choices, keep_ends=keep_ends, **changes) for keep_ends in (False, True))
 
     def simplify_values(self) -> None:
         for name in list(self._blueprint.arrays):
@@ -125,14 +142,6 @@ class _Shrinker:
             middle = (start + end) // 2
             self._simplify_run(name, start, middle)
             self._simplify_run(name, middle, end)
-
-
-def _simpler(options: Sequence[Any], value: Any) -> Sequence[Any]:
-    if isinstance(options, range) and options.step == 1:
-        least = max(options.start, 1) if len(options) > 9 else options.start
-        steps = (least, 2, (value + 1) // 2, value * 3 // 4, value * 7 // 8, value - 2, value - 1)
-        return sorted({step for step in steps if least <= step < value})
-    return list(dict.fromkeys(options[: options.index(value)]))[:4]
 
 
 def _simpler_values(run: np.ndarray, mantissa_bits: int) -> Iterator[Any]:

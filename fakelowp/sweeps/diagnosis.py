@@ -10,7 +10,7 @@ from fakelowp.strategies import Case
 from fakelowp.strategies.catalogue import build
 from fakelowp.strategies.shrinking import shrink
 from fakelowp.sweeps.drawing import Examples
-from fakelowp.sweeps.symptoms import LARGE_ERROR, symptom
+from fakelowp.sweeps.symptoms import LARGE_ERROR, LAST_BITS, symptom
 
 # Limits count tries, not seconds, so that every machine ends at the same case.
 _TRIES = 400
@@ -28,6 +28,8 @@ def shrunk(examples: Examples, case: Case, finding: Finding) -> tuple[Case, Find
     smallest = finding
     local = localise(finding) if len(finding.graph.nodes) > 1 else finding
     wanted = {symptom(finding), symptom(local)}
+    if LAST_BITS in wanted:  # the same error looks large once the larger values beside it are gone
+        wanted.add(LARGE_ERROR)
 
     def fails(candidate: Case) -> bool:
         nonlocal smallest

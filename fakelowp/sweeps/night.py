@@ -41,6 +41,7 @@ class NightRun:
         self._setups = {cell.name: Setup(cell.pair, plan.libraries) for cell in plan.cells}
         key = plan.key
         with store.transaction():
+            self._open = store.causes(stage="open")
             earlier = [(number, night) for number, night in store.nights().items() if night.key == key]
             if earlier and not earlier[-1][1].finished:
                 self.number, self._night = earlier[-1]
@@ -68,7 +69,7 @@ class NightRun:
     def _replays(self) -> list[Replay | Diagnose]:
         swept = {(cell.name, cell.operator) for cell in self._plan.cells}
         tasks: list[Replay | Diagnose] = []
-        for row in self._store.causes(stage="open"):
+        for row in self._open:
             cause, name = row.cause, f"replay {row.id}"
             if swept.isdisjoint((cause.pair, each) for each in (cause.culprit, cause.example.operator)):
                 continue

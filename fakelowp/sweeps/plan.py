@@ -10,12 +10,14 @@ from fakelowp import __version__
 from fakelowp.backends.loading import Spec
 from fakelowp.errors import Error
 from fakelowp.graph.custom import LIBRARY_PATHS
+from fakelowp.strategies import REGIMES
 from fakelowp.sweeps.drawing import default_operators, is_custom, operators_named
 from fakelowp.sweeps.pairs import PROFILE_BACKENDS, Pair, load_bench
 from fakelowp.sweeps.settings import MOST_EXAMPLES, PLAN_KEYS, SWEEP_KEYS, parse_settings, read_versioned
 
 VERSION = 1
-DEFAULT_EXAMPLES = 25
+EXAMPLES_IF_NAMED = 100
+EXAMPLES_OF_ALL = len(REGIMES)
 DEFAULT_MAX_DISK = 10**9
 LEAST_MAX_DISK = 100_000
 
@@ -73,7 +75,8 @@ def make_plan(file: Path | None = None, **given: Any) -> Plan:
     cells: dict[tuple[str, str], Cell] = {}
     for section in sections:
         merged = written | section | overrides
-        examples = merged.get("examples", MOST_EXAMPLES if "time" in settings else DEFAULT_EXAMPLES)
+        usual = EXAMPLES_IF_NAMED if "operators" in merged else EXAMPLES_OF_ALL
+        examples = merged.get("examples", MOST_EXAMPLES if "time" in settings else usual)
         operators = _operators(merged, str(file) if file and "operators" not in overrides else "")
         for pair in _pairs(merged):
             pair = pair.with_files(folder_of)
@@ -121,6 +124,10 @@ def _pairs(settings: Mapping[str, Any]) -> list[Pair]:
     """Each profile in turn goes wherever the emulator or the reference is named without one."""
     common = {key: settings[key] for key in ("criterion", "dtype", "gradients") if key in settings}
     backends, against = settings.get("backends", ("emulator",)), settings.get("against", "")
+    if "profiles" in settings and all(_with_profile(each, "nnpi") == each for each in (*backends, against)):
+        raise Error(
+            "the plan's profiles would go unused: name the emulator or the reference without a profile"
+        )
     return [
         Pair(_with_profile(backend, profile), _with_profile(against, profile), **common)
         for backend in backends

@@ -6,10 +6,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar, get_args, get_origin
 
+from fakelowp.errors import Error
+
 Record = TypeVar("Record")
 
 PASS, INCONCLUSIVE, UNSUPPORTED = "pass", "inconclusive", "unsupported"
 NEW, STILL_FAILING, FLAKY, FIXED = STATUSES = ("new", "still failing", "flaky", "fixed")
+
+
+class Interruption(Error):
+    """Something outside stopped the sweep, and what it had done is safe."""
 
 
 def summed(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:

@@ -11,7 +11,7 @@ from fakelowp.errors import Error
 from fakelowp.sweeps.known import add_known, marked, read_known
 from fakelowp.sweeps.night import NightRun, Progress
 from fakelowp.sweeps.plan import Plan
-from fakelowp.sweeps.records import FIXED
+from fakelowp.sweeps.records import FIXED, Interruption
 from fakelowp.sweeps.store import open_store
 from fakelowp.sweeps.summary import Failure, Summary, summarise_night
 from fakelowp.sweeps.workers import start_workers
@@ -53,7 +53,10 @@ def sweep(
 @contextmanager
 def _folder(out: Path | None) -> Iterator[Path]:
     if out:
-        yield out
+        try:
+            yield out
+        except Interruption as error:
+            raise Error(f"{error}; the same command resumes the sweep") from None
         return
     with tempfile.TemporaryDirectory(prefix="fakelowp-sweep-") as scratch:
         yield Path(scratch)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fakelowp.dumps import Dump, read_dump, write_dump
 from fakelowp.errors import Error
-from fakelowp.sweeps.records import FIXED, Cause
+from fakelowp.sweeps.records import FIXED, Cause, Interruption
 from fakelowp.sweeps.store import Store, StoredCause
 
 FOLDER = "dumps"
@@ -40,7 +40,10 @@ class Shelf:
         identity = repr((cause.pair, cause.signs, cause.example, cause.shrunk)).encode()
         name = f"{label}-night{night}-{hashlib.sha256(identity).hexdigest()[:10]}"
         if not (self._folder / name).exists():  # as it does if a sweep died just after writing it
-            write_dump(dump, self._folder, name)
+            try:
+                write_dump(dump, self._folder, name)
+            except Error as error:
+                raise Interruption(str(error)) from None
         return replace(cause, dump=name)
 
     def tidy(self, max_disk: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from fakelowp.errors import Error
 from fakelowp.files import check_version
-from fakelowp.sweeps.records import Cause, Night, Tally, decode, encode
+from fakelowp.sweeps.records import Cause, Interruption, Night, Tally, decode, encode
 
 VERSION = 1
 FILE_NAME = "results.sqlite"
@@ -53,7 +53,7 @@ def open_store(folder: Path, create: bool) -> Iterator["Store"]:
             ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
         ):
             raise _damaged(path, error) from None
-        raise Error(f"cannot use {path}: {error}") from None
+        raise Interruption(f"cannot use {path}: {error}") from None
 
 
 def _damaged(path: Path, reason: object) -> Error:

@@ -7,12 +7,12 @@ import numpy as np
 from fakelowp.checking import Finding, Verdict
 from fakelowp.comparison.tensor import TensorComparison
 
-LARGE_ERROR = "large error"
+LARGE_ERROR, LAST_BITS = "large error", "last bits"
 # The gravest symptom among a case's outputs is the one that names it.
 _BY_GRAVITY = (
     "wrong shape or type",
     LARGE_ERROR,
-    "last bits",
+    LAST_BITS,
     "NaN or infinity",
     "subnormals",
     "sign of zero",

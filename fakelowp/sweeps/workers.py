@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol, TypeVar
 
 from fakelowp.errors import Error
+from fakelowp.sweeps.records import Interruption
 
 Task = TypeVar("Task", bound=Callable[[], Any])
 
@@ -154,7 +155,7 @@ class _Cluster:
                 raise OSError
             yield
         except OSError:
-            raise Error(f"lost the connection to the Dask scheduler at {self._address}") from None
+            raise Interruption(f"lost the connection to the Dask scheduler at {self._address}") from None
 
     def close(self) -> None:
         self._client.close()
