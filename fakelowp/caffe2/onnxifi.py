@@ -83,12 +83,9 @@ def onnxifi_caffe2_net(
     ops: list[OperatorDef] = []
     for part in parts:
         ops += [_offloaded(plan, part.nodes, settings)] if part.taken else map(_numbered, part.nodes)
-    # An output that overwrites an input gets its name back once every reader of that input has run.
-    ops += [
-        make_operator("Copy", [last], [name])
-        for name, last in zip(outputs, wanted, strict=True)
-        if last != name
-    ]
+    for name, last in dict(zip(outputs, wanted, strict=True)).items():
+        if last != name:
+            _restore_name(ops, last, name)
     result = NetDef(name=f"{net.name}_opt", op=ops, arg=net.arg, external_output=outputs)
     final, _ = single_assignment(ops)
     result.external_input.extend(free_inputs(final))
@@ -101,6 +98,16 @@ def onnxifi_caffe2_net(
 
 def _as_written(steps: list[Step]) -> list[Step]:
     return [Step(step.op, step.position, tuple(step.op.input), tuple(step.op.output)) for step in steps]
+
+
+def _restore_name(ops: list[OperatorDef], last: str, name: str) -> None:
+    """An output that overwrites an input gets its name back, once every reader of that input has run."""
+    start = next(position for position, op in enumerate(ops) if last in op.output)
+    if any(name in op.input for op in ops[start + 1 :]):
+        ops.append(make_operator("Copy", [last], [name]))
+        return
+    for blobs in (blobs for op in ops[start:] for blobs in (op.input, op.output)):
+        blobs[:] = [name if blob == last else blob for blob in blobs]
 
 
 def _numbered(step: Step) -> OperatorDef:

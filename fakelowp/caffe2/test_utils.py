@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fakelowp.caffe2.offloading.operator import OnnxifiOperator
+from fakelowp.deadlines import hypothesis_context
 from fakelowp.dumps import dump_root, new_folder
 from fakelowp.errors import unknown
 from fakelowp.files import write_file
@@ -41,9 +42,11 @@ def compute_ulp_error(opname: str, xvec: Any, y_nnpi: Any) -> np.ndarray:
 def print_test_debug_info(testname: str, items_dict: Mapping[str, Any]) -> None:
     """Prints the items, and writes them in full to debug_operator_onnxifi_<testname>.txt.
 
-    A folder among the dumps gets them as arrays.npz too, with the last Onnxifi run. Each call replaces
-    the one before, so what stays is the example that Hypothesis shrank.
+    A folder among the dumps gets them as arrays.npz too, with the last Onnxifi run. Under
+    Hypothesis only the shrunk example is written, since writing every large one would take minutes.
     """
+    if (context := hypothesis_context()) and not context.is_final:
+        return
     for key, value in items_dict.items():
         print(key, value)
     with np.printoptions(threshold=sys.maxsize):

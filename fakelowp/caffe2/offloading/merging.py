@@ -1,7 +1,6 @@
 """merge_fp32_inputs_into_fp16: the batched float inputs travel to the device as one half tensor."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -48,5 +47,5 @@ def merge_float_inputs(
     halves, floats = ({name: f"{name}_split_{kind}" for name in widths} for kind in ("fp16", "fp32"))
     widen = [step("HalfToFloat", [halves[name]], [floats[name]]) for name in widths]
     split = step("Split", [_NARROW], [*halves.values()], axis=1, split=widths.values())
-    readers = [replace(each, inputs=tuple(floats.get(name, name) for name in each.inputs)) for each in steps]
+    readers = [each.with_names(floats) for each in steps]
     return [*native, split, *widen, *readers], {each.position for each in native}

@@ -9,7 +9,8 @@ import numpy as np
 from fakelowp.backends import Backend, Program
 from fakelowp.caffe2.offloading.backend import chosen_backend
 from fakelowp.caffe2.offloading.hints import input_roles
-from fakelowp.caffe2.offloading.planning import keeps_declared_types
+from fakelowp.caffe2.offloading.planning import converted
+from fakelowp.checking.running import Compiled
 from fakelowp.deadlines import outside_deadline
 from fakelowp.errors import Error
 from fakelowp.frontends.caffe2.arguments import Arguments
@@ -115,7 +116,7 @@ class OnnxifiOperator:
             if len(self._programs) >= _MOST_PROGRAMS:
                 self._programs.clear()
             translate_all(draft, self._steps)
-            graph = draft.graph(self._outputs, mixed=keeps_declared_types(self._backend))
+            graph = converted(draft.graph(self._outputs), self._backend)
             self._programs[key] = graph, self._compile(graph, draft)
         graph, program = self._programs[key]
         OnnxifiOperator.last_run = Run(self._backend, graph, feeds)
@@ -131,7 +132,7 @@ class OnnxifiOperator:
         """An ONNXIFI library gets the user's own operators, and any other backend the graph."""
         compile_net = getattr(self._backend, "compile_net", None)
         if not compile_net:
-            return self._backend.compile(graph) if graph.nodes else lambda feeds: dict(feeds)
+            return Compiled(self._backend, graph) if graph.nodes else lambda feeds: dict(feeds)
         outputs = {name: draft.type(name) for name in graph.outputs}
         sequence, timeout = self._arguments.integer("max_seq_size", 1), self._arguments.integer("timeout", 0)
         return compile_net(self._net, graph.inputs, draft.constants, outputs, sequence, timeout)

@@ -21,10 +21,18 @@ from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.partition import Part, cutter, partition
 
 
-def keeps_declared_types(backend: Backend) -> bool | None:
-    """Glow converts every operator to its format, even in a net that has some half tensors already."""
+def converted(graph: Graph, backend: Backend) -> Graph:
+    """As in Glow, a profile's format applies even beside half tensors, but never to float64."""
     profile = getattr(backend, "profile", None)
-    return False if profile and profile.format.is_narrow else None
+    if not profile or not profile.format.is_narrow:
+        return graph
+    nodes = [
+        replace(node, pinned="fp32")
+        if node.inputs and graph.types[node.inputs[0]].dtype == "float64"
+        else node
+        for node in graph.nodes
+    ]
+    return replace(graph, nodes=tuple(nodes), mixed=False)
 
 
 class Plan:
@@ -93,8 +101,7 @@ class Plan:
         return partition(self.steps, takes, (lambda steps: review(self._cut(steps))) if review else None)
 
     def graphs(self, parts: Sequence[Part[Step]], backend: Backend) -> list[Graph]:
-        mixed = keeps_declared_types(backend)
-        return [replace(self._cut(part.nodes), mixed=mixed) for part in parts if part.taken]
+        return [converted(self._cut(part.nodes), backend) for part in parts if part.taken]
 
     def _cut(self, steps: Sequence[Step]) -> Graph:
         return cutter(self._graph)([node for step in steps for node in self._nodes[step]])

@@ -1,12 +1,13 @@
 """Writing and reading the arguments of an operator or a net."""
 
 from collections.abc import Iterable
+from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from fakelowp.errors import Error
+from fakelowp.errors import Error, unknown
 from fakelowp.frontends.caffe2.schema import Argument, NetDef, OperatorDef, TensorProto
 
 # The Python types that each field takes, alone or as a list. Narrower types come first.
@@ -17,6 +18,8 @@ _FIELDS: tuple[tuple[Any, str, str], ...] = (
     (NetDef, "n", "nets"),
     (TensorProto, "t", "tensors"),
 )
+# Real arguments that an operator may have no use for.
+_NOT_MISSPELT = {"X_scale", "X_zero_point", "trans_a", "trans_b"}
 
 
 def make_argument(name: str, value: Any) -> Argument:
@@ -59,9 +62,18 @@ class Arguments:
 
     def __init__(self, holder: OperatorDef | NetDef) -> None:
         self._by_name = {argument.name: argument for argument in holder.arg}
+        self._asked: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
+        self._asked.add(name)
         return name in self._by_name
+
+    def refuse_misspellings(self) -> None:
+        """Refuses an argument that nobody asked for, if it is very like one that was missed."""
+        missed = self._asked - self._by_name.keys()
+        for name in sorted(self._by_name.keys() - self._asked - _NOT_MISSPELT):
+            if get_close_matches(name.lower(), map(str.lower, missed), cutoff=0.82):
+                raise unknown("argument", name, missed)
 
     def _field(self, name: str, kind: str, *fields: str) -> Any:
         """The first of `fields` that is set; None if the argument is absent or holds nothing."""

@@ -31,6 +31,7 @@ class Draft:
         self.names = {*inputs, *constants}  # every name in use, or soon to be
         self.channels_first: dict[str, str] = {}  # for an NHWC tensor, the NCHW one that it came from
         self.quantized: set[str] = set()  # the Int8 blobs whose scales are computed, not constants
+        self.refuses_misspellings = False  # Caffe2 itself ignored them, and old tests may rely on that
         self._random = random
         self._inference = Inference(inputs, {})
         self._typed_nodes = 0
@@ -88,7 +89,7 @@ class Site:
         self.draft, self.op, self.pinned = draft, step.op, pinned
         self.inputs, self.outputs = step.inputs, step.outputs
         self.arguments = Arguments(step.op)
-        self.name = draft.fresh(step.op.name) if step.op.name else next(iter(step.outputs), step.op.type)
+        self.name = step.outputs[0] if step.op.name in ("", step.outputs[0]) else draft.fresh(step.op.name)
 
     def shape(self, name: str) -> tuple[int, ...]:
         shape = self.draft.known_shape(name)

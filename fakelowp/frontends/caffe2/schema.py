@@ -6,6 +6,7 @@ also load another package's caffe2.proto.
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -97,6 +98,15 @@ MESSAGES: dict[str, Any] = {
 for _class in MESSAGES.values():
     _class.__module__ = __name__  # so that multiprocessing can send them
 globals().update(MESSAGES)
+
+
+def _set_argument_field(argument: Any, name: str, value: Any) -> None:
+    """Old code writes `argument.i = True`, which protobuf 7 refuses."""
+    is_truth = name == "i" and isinstance(value, bool | np.bool_)
+    super(MESSAGES["Argument"], argument).__setattr__(name, int(value) if is_truth else value)
+
+
+MESSAGES["Argument"].__setattr__ = _set_argument_field
 
 if TYPE_CHECKING:  # the classes exist only at run time
 

@@ -1,8 +1,8 @@
 """A net in single-assignment form. Caffe2 overwrites blobs, and a graph may not."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fakelowp.frontends.caffe2.schema import OperatorDef
 
@@ -18,6 +18,12 @@ class Step:
 
     def __str__(self) -> str:
         return f"{self.op.type} {self.op.name or next(iter(self.op.output), self.position)!r}"
+
+    def with_names(self, names: Mapping[str, str]) -> "Step":
+        inputs, outputs = (
+            tuple(names.get(name, name) for name in side) for side in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs)
 
     def renamed(self) -> OperatorDef:
         op = OperatorDef()

@@ -14,6 +14,8 @@ _GLOW_DEFAULTS: dict[str, dict[str, float]] = {
     "AveragePool": {"count_include_pad": 1},
 }
 
+# Glow quantises a constant only after it has rounded it.
+_NEVER_FOLDED = ("Cast", "CastLike", "Int8Quantize")
 # Glow folds by running its own operators without fp16.
 _FOLDING_PIN = "glow,format=fp32,fma=false,sparse_lengths=glow_wide_scale"
 
@@ -28,7 +30,7 @@ def glow_defaults(editor: Editor, node: Node) -> Node:
 
 def fold_constants(editor: Editor, node: Node) -> Node | None:
     """An operator on constants alone runs in fp32, and only its result is rounded."""
-    if node.op in ("Cast", "CastLike"):
+    if node.op in _NEVER_FOLDED:
         return node
     if not any(map(editor.is_constant, node.outputs)):
         return _reading_rounded(editor, node) if node.op in MOVES else node

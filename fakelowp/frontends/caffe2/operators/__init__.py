@@ -18,8 +18,8 @@ from fakelowp.frontends.caffe2.steps import Step
 from fakelowp.graph import Node
 from fakelowp.graph.custom import CUSTOM_OPERATORS, DOMAIN
 
-_FAMILIES = (elementwise, products, windows, normalization, quantized, embeddings, shapes, fills)
-PLAIN: dict[str, Operator] = {name: each for family in _FAMILIES for name, each in family.OPERATORS.items()}
+FAMILIES = (elementwise, products, windows, normalization, quantized, embeddings, shapes, fills)
+PLAIN: dict[str, Operator] = {name: each for family in FAMILIES for name, each in family.OPERATORS.items()}
 OPERATORS = PLAIN | {name: (PLAIN | quantized.FUSED)[fake.twin] for name, fake in FAKES.items()}
 
 
@@ -65,6 +65,8 @@ def translate(draft: Draft, step: Step) -> None:
             check_fake(site)
             site.pinned = pin_of(op_type, [draft.known_shape(name) for name in step.inputs])
         OPERATORS[op_type].translate(site)
+        if draft.refuses_misspellings:
+            site.arguments.refuse_misspellings()
     except Error as error:
         error.args = (f"{step}: {error}",)
         raise
