@@ -1,13 +1,12 @@
 """What a backend is compared with, and how, when the user does not say."""
 
 import os
-from dataclasses import fields
 from typing import Any
 
 from fakelowp.backends import Backend, load_backend
 from fakelowp.backends.builtin import Reference
 from fakelowp.backends.loading import Spec
-from fakelowp.checking.running import primary, profile_of
+from fakelowp.checking.running import as_backend, primary, profile_of
 from fakelowp.comparison import Criterion, parse_criterion
 from fakelowp.comparison.criteria import BOUND, EXACT
 from fakelowp.errors import Error
@@ -38,7 +37,7 @@ def baseline_for(backend: Any) -> Backend:
 
 
 def choose_criterion(given: str | Criterion | None, backend: Any, against: Any) -> Criterion:
-    sides = load_backend(backend), load_backend(against)
+    sides = as_backend(backend), as_backend(against)
     profiles = list(filter(None, map(narrow_profile, sides)))
     criterion = parse_criterion(given) if given is not None else EXACT if len(profiles) == 2 else BOUND
     if (
@@ -60,9 +59,5 @@ def _engine(backend: Backend) -> str:
 
 
 def _is_stochastic(profile: Profile) -> bool:
-    general = profile.arithmetic()
-    layers = [
-        *profile.operators.values(),
-        {each.name: getattr(general, each.name) for each in fields(general)},
-    ]
+    layers = [vars(profile.arithmetic()), *profile.operators.values()]
     return any("stochastic" in knobs.values() for knobs in layers)

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from fakelowp.backends import Backend, load_backend
+from fakelowp.backends import Backend
 from fakelowp.backends.builtin import ProfileBackend
 from fakelowp.checking.defaults import choose_criterion
 from fakelowp.checking.finding import Finding, Verdict
 from fakelowp.checking.gradients import gradients_on
 from fakelowp.checking.judging import judged
-from fakelowp.checking.running import Compiled, Outputs, profile_of, require_support, require_work
+from fakelowp.checking.running import Compiled, Outputs, as_backend, profile_of, require_support, require_work
 from fakelowp.comparison import Criterion
 from fakelowp.errors import BackendFailure, Error, Unsupported
 from fakelowp.graph import Graph, Tensors
@@ -25,7 +25,7 @@ def examine(
     output_gradients: Tensors | None = None,
 ) -> Finding:
     """Whatever a backend does is a verdict; only bad input raises. Nothing is written."""
-    backend, against = load_backend(backend), load_backend(against)
+    backend, against = as_backend(backend), as_backend(against)
     graph = graph.bound_to(feeds)
     plain = with_baselines(graph)
     _require_something_to_check(plain, backend, against)

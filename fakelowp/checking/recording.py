@@ -12,7 +12,6 @@ import numpy as np
 from fakelowp import __version__
 from fakelowp.backends import Backend
 from fakelowp.backends.partitioned import Partitioned
-from fakelowp.checking.diagnosis import QUICK_SECONDS, explain_dump, run_trials
 from fakelowp.checking.finding import Finding
 from fakelowp.checking.running import primary, profile_of
 from fakelowp.dumps import Dump, Side, replay_command, write_dump
@@ -42,6 +41,9 @@ def make_dump(finding: Finding, seed: int | None = None, explain: bool = True) -
         libraries=tuple(map(str, LIBRARY_PATHS)),
     )
     if explain and finding.comparison is not None and not finding.output_gradients:
+        # A check that passes should not pay for importing the strategies.
+        from fakelowp.checking.diagnosis import QUICK_SECONDS, explain_dump, run_trials
+
         dump = replace(dump, trials=run_trials(finding, dump))
         with suppress(Error):  # `fakelowp explain` says why there is none
             found = explain_dump(dump, QUICK_SECONDS, thorough=False)

@@ -24,6 +24,11 @@ class Outputs(dict[str, np.ndarray]):
     placement: Mapping[str, str]
 
 
+def as_backend(given: Any) -> Backend:
+    """As load_backend, without its check of an object against the protocol, which a sweep would feel."""
+    return given if hasattr(given, "compile") else load_backend(given)
+
+
 def primary(backend: Backend) -> Backend:
     """The backend itself, without its fallback."""
     return backend.backend if isinstance(backend, Partitioned) else backend
