@@ -59,6 +59,8 @@ def operands(rng, format, m, k, n):
     a, b = rng.normal(size=(m, k)) * (rng.random((m, k)) < 0.5), rng.normal(size=(k, n))
     a[0], b[:, 0] = -0.0, 1
     yield a, b, np.full(n, -0.0)
+    yield np.full((m, k), 1.999), np.full((k, n), 1.999), 1.99 * 2.0 ** np.arange(-9, n - 9)
+    yield a, b, rng.normal(size=(m, n)) * 2.0 ** rng.integers(-149, 127, (m, n))
     a[1, :1], a[2, -1:], b[:1, 1] = np.inf, np.nan, 0
     yield a, b, None
 

@@ -1,23 +1,26 @@
 """The matrix product of a tensor core: align a block to its largest exponent, truncate, add, round."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from itertools import product
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
 
-from fakelowp.kernels.emitter import F32, F64, I32, Emitter, Value
+from fakelowp.kernels.emitter import F32, F64, I32, I64, Emitter, Value, Values
 from fakelowp.kernels.packing import Packed
 from fakelowp.kernels.products import dtype_for
 from fakelowp.kernels.rounding import binade, reciprocal_of_power, round_to
 from fakelowp.kernels.tiles import Tiles, run_tiles
 from fakelowp.profiles import Rounding
-from fakelowp.profiles.formats import Format
+from fakelowp.profiles.formats import FP32, Format
 
 _TILE_ROWS = 3
 _BELOW_ANY_PRODUCT = -400  # an exponent
-_BELOW_ANY_HALF_PRODUCT = -60
+_ORDINARY = 2.0**60  # no product of halves lies above this, or below its reciprocal
 
 
 class Core(NamedTuple):
@@ -51,70 +54,127 @@ def _generate(e: Emitter, operands: Format, sums: Rounding, kept_bits: int, in_i
     tiles = Tiles(e, _TILE_ROWS, dtype_for(operands), operands, dtype_for(sums.format))
     block, settings = e.arguments(2)
     unit, lowest_power = (e.load(settings + 8 * i, F64).splat(e.width) for i in range(2))
-    kept = sums.format
-    if kept_bits < min(kept.mantissa_bits, 23):
-        kept = replace(kept, name=f"{kept}/{kept_bits}", mantissa_bits=kept_bits)
-    rounding = replace(sums, format=kept, overflow="always_inf" if sums.overflow == "inf" else sums.overflow)
-    zero = e.constant(F32 if in_int32 else F64, 0, e.width)
-
-    def factors(k: Value) -> list[list[Value]]:
-        return [[each if in_int32 else each.widened() for each in side] for side in tiles.factors(k)]
-
-    def largest_powers(k: Value, *largest: Value) -> list[Value]:
-        """Compared as unsigned bits, so that the NaN of 0 × inf counts as beyond infinity."""
-        powers = product(*([_power(each, operands) for each in side] for side in factors(k)))
-        return [(a * b).bits.intrinsic("umax", most) for most, (a, b) in zip(largest, powers, strict=True)]
-
-    def one_block(first: Value, *totals: Value) -> list[Value]:
-        stop = (first + block).at_most(tiles.terms)
-        wide_totals = [total.widened() for total in totals]
-        largest = e.loop(first, stop, largest_powers, [zero.bits] * len(totals))
-        powers = [
-            most.as_float().widened().at_least(_power(total, sums.format)).at_least(lowest_power)
-            for most, total in zip(largest, wide_totals, strict=True)
-        ]
-        scales = [reciprocal_of_power(power) * unit for power in powers]
-        product_scales = scales
-        if in_int32:
-            product_scales = [
-                s.at_most(2.0 ** (30 - _BELOW_ANY_HALF_PRODUCT)).cast("fptrunc", F32) for s in scales
-            ]
-
-        def add_aligned(k: Value, *counts: Value) -> list[Value]:
-            aligned = (
-                a * b * scale for (a, b), scale in zip(product(*factors(k)), product_scales, strict=True)
-            )
-            return [count + _truncated(each, in_int32) for count, each in zip(counts, aligned, strict=True)]
-
-        counts = e.loop(first, stop, add_aligned, [zero.bits if in_int32 else zero] * len(totals))
-        exact = [
-            ((count.cast("sitofp", F64) if in_int32 else count) + (total * scale).intrinsic("trunc"))
-            * reciprocal_of_power(scale)
-            for count, total, scale in zip(counts, wide_totals, scales, strict=True)
-        ]
-        special = [~(power < math.inf) for power in powers]
-
-        def add_plainly(k: Value, *plain: Value) -> list[Value]:
-            return [
-                total + (a * b).widened() for total, (a, b) in zip(plain, product(*factors(k)), strict=True)
-            ]
-
-        def with_specials() -> list[Value]:
-            plain = e.loop(first, stop, add_plainly, wide_totals)
-            return [mask.select(*pair) for mask, *pair in zip(special, plain, exact, strict=True)]
-
-        anywhere = special[0]
-        for mask in special[1:]:
-            anywhere |= mask
-        results = []
-        for place, value in enumerate(e.branch(anywhere.any(), with_specials, lambda: exact, rare=True)):
-            tiles.seed_randomness(first, place)
-            results.append(round_to(value, rounding))
-        return results
-
+    blocks = _Blocks(e, tiles, block, unit, lowest_power, operands, sums, kept_bits)
+    truncates_to_fp32 = sums == Rounding(FP32, "toward_zero") and kept_bits == 23
+    one_block = blocks.in_32_bits if in_int32 and truncates_to_fp32 else partial(blocks.in_float64, in_int32)
     tiles.for_each(lambda start: e.loop(0, tiles.terms, one_block, start, step=block))
 
 
-def _truncated(x: Value, in_int32: bool) -> Value:
-    """Lanes that are out of range are special ones, whose sums are replaced."""
-    return x.cast("fptosi", I32) if in_int32 else x.intrinsic("trunc")
+@dataclass(frozen=True)
+class _Blocks:
+    """Emits one block for a tile: from the first term's index and the totals, to the new totals."""
+
+    e: Emitter
+    tiles: Tiles
+    block: Value
+    unit: Value  # 2^F
+    lowest_power: Value  # 2^Emin
+    operands: Format
+    sums: Rounding
+    kept_bits: int
+
+    def _over_terms(
+        self, first: Value, small: bool, body: Callable[..., Values], carried: Values
+    ) -> list[Value]:
+        """`body` takes the rows' factors, the columns' factors and the carried values."""
+
+        def term(k: Value, *values: Value) -> Values:
+            sides = ([each if small else each.widened() for each in side] for side in self.tiles.factors(k))
+            return body(*sides, values)
+
+        return self.e.loop(first, (first + self.block).at_most(self.tiles.terms), term, carried)
+
+    def _largest_powers(self, first: Value, small: bool, count: int) -> list[Value]:
+        """Compared as unsigned bits, so that the NaN of 0 × inf counts as beyond infinity."""
+
+        def body(rows: Values, columns: Values, largest: Values) -> Values:
+            powers = product(*([_power(each, self.operands) for each in side] for side in (rows, columns)))
+            return [
+                (a * b).bits.intrinsic("umax", most) for most, (a, b) in zip(largest, powers, strict=True)
+            ]
+
+        zeros = [self.e.constant(I32 if small else I64, 0, self.e.width)] * count
+        return [each.as_float() for each in self._over_terms(first, small, body, zeros)]
+
+    def _aligned_sums(self, first: Value, small: bool, scales: Values) -> list[Value]:
+        """A lane that is out of int32's range is a special one, whose sum is replaced."""
+
+        def body(rows: Values, columns: Values, counts: Values) -> Values:
+            scaled = (a * b * scale for (a, b), scale in zip(product(rows, columns), scales, strict=True))
+            whole = (each.cast("fptosi", I32) if small else each.intrinsic("trunc") for each in scaled)
+            return [count + each for count, each in zip(counts, whole, strict=True)]
+
+        zeros = [self.e.constant(I32 if small else F64, 0, self.e.width)] * len(scales)
+        return self._over_terms(first, small, body, zeros)
+
+    def in_float64(self, small: bool, first: Value, *totals: Value) -> list[Value]:
+        """Any block. If `small`, its products at least are aligned in float32 and added in int32."""
+        wide_totals = [total.widened() for total in totals]
+        powers = [
+            most.widened().at_least(_power(total, self.sums.format)).at_least(self.lowest_power)
+            for most, total in zip(self._largest_powers(first, small, len(totals)), wide_totals, strict=True)
+        ]
+        scales = [reciprocal_of_power(power) * self.unit for power in powers]
+        narrowed = (
+            [scale.at_most(2**30 * _ORDINARY).cast("fptrunc", F32) for scale in scales] if small else scales
+        )
+        exact = [
+            ((count.cast("sitofp", F64) if small else count) + (total * scale).intrinsic("trunc"))
+            * reciprocal_of_power(scale)
+            for count, total, scale in zip(
+                self._aligned_sums(first, small, narrowed), wide_totals, scales, strict=True
+            )
+        ]
+        special = [~(power < math.inf) for power in powers]
+
+        def add_plainly(rows: Values, columns: Values, plain: Values) -> Values:
+            return [
+                total + (a * b).widened() for total, (a, b) in zip(plain, product(rows, columns), strict=True)
+            ]
+
+        def with_specials() -> Values:
+            plain = self._over_terms(first, small, add_plainly, wide_totals)
+            return [mask.select(*pair) for mask, *pair in zip(special, plain, exact, strict=True)]
+
+        results = []
+        for place, value in enumerate(
+            self.e.branch(reduce(or_, special).any(), with_specials, lambda: exact, rare=True)
+        ):
+            self.tiles.seed_randomness(first, place)
+            results.append(round_to(value, self._rounding()))
+        return results
+
+    def _rounding(self) -> Rounding:
+        sums, kept = self.sums, self.sums.format
+        if self.kept_bits < min(kept.mantissa_bits, 23):
+            kept = replace(kept, name=f"{kept}/{self.kept_bits}", mantissa_bits=self.kept_bits)
+        return replace(sums, format=kept, overflow="always_inf" if sums.overflow == "inf" else sums.overflow)
+
+    def in_32_bits(self, first: Value, *totals: Value) -> list[Value]:
+        """The usual block, far from float32's and int32's limits. Any other is done again in float64."""
+        unit, lowest = (
+            each.cast("fptrunc", F32) for each in (self.unit, self.lowest_power.at_least(1 / _ORDINARY))
+        )
+        powers = [
+            most.at_least(binade(total)).at_least(lowest)
+            for most, total in zip(self._largest_powers(first, True, len(totals)), totals, strict=True)
+        ]
+        scales = [reciprocal_of_power(power) * unit for power in powers]
+        results, unusual = [], []
+        for count, total, power, scale in zip(
+            self._aligned_sums(first, True, scales), totals, powers, scales, strict=True
+        ):
+            aligned = (total * scale).cast("fptosi", I32)
+            whole = count + aligned
+            near_wrapping = abs(count.cast("sitofp", F32)) + unit * 2 >= 2**31 - 2**10
+            tiny = total.differs(0) & (abs(total) < 1 / _ORDINARY)
+            unusual.append((power < _ORDINARY).select(near_wrapping | tiny, 1))
+            results.append(_toward_zero(whole) * reciprocal_of_power(scale))
+        again = partial(self.in_float64, True, first, *totals)
+        return self.e.branch(reduce(or_, unusual).any(), again, lambda: results, rare=True)
+
+
+def _toward_zero(whole: Value) -> Value:
+    nearest = whole.cast("sitofp", F32)
+    overshot = abs(nearest).cast("fptosi", I32) > (whole < 0).select(whole * -1, whole)
+    return (nearest.bits + overshot.cast("sext", I32)).as_float()

@@ -18,6 +18,7 @@ from fakelowp.graph.layouts.convolution import conv_windows, transposed_as_conv
 from fakelowp.graph.layouts.resize import resize_taps
 from fakelowp.graph.layouts.taps import average_counts, max_pool_indices, spatial_sizes
 from fakelowp.graph.windows import Windows, place_windows
+from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.products import HOLE_BITS
 
 _HOLE = np.uint32(HOLE_BITS).view(np.float32)
@@ -31,8 +32,9 @@ def _taps(x: Tensor, windows: Windows, fill: Any) -> Tensor:
     padded_sizes = map(sum, zip(windows.before, sizes, windows.after, windows.overhang, strict=True))
     # Pixels a power of two apart would compete for the same few cache sets.
     pitch = channels + _CACHE_LINE * (channels % (2 * _CACHE_LINE) == 0)
-    dtype = np.float64 if values.dtype == np.float64 else np.float32
-    padded = np.moveaxis(np.full((batch, *padded_sizes, pitch), fill, dtype)[..., :channels], -1, 1)
+    space = aligned_empty((batch, *padded_sizes, pitch), "float64" if x.dtype == np.float64 else "float32")
+    space.fill(fill)
+    padded = np.moveaxis(space[..., :channels], -1, 1)
     padded[..., *(slice(first, first + size) for first, size in zip(windows.before, sizes, strict=True))] = (
         values
     )
