@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -65,6 +66,7 @@ class Graph:
     # Whether each node keeps its declared float type. None: only if the graph has several. A part
     # of a mixed graph needs to be told, since it may have just one.
     mixed: bool | None = None
+    sources: tuple[Path, ...] = ()  # the files that it was read from
 
     @cached_property
     def producers(self) -> dict[str, Node]:
