@@ -83,7 +83,8 @@ def convert(graph: Graph, dtype: np.dtype) -> Graph:
 
 def _parameters(graph: Graph) -> set[str]:
     """The tensors that only ever end up as parameters, such as the scales of a Resize."""
-    data, parameters = set(graph.outputs), set()
+    data = set(graph.outputs)
+    parameters: set[str] = set()
     for node in reversed(graph.nodes):
         positions = range(len(node.inputs)) if node.op in _ONE_TYPE else data_positions(node)
         makes_data = not data.isdisjoint(node.outputs) or parameters.isdisjoint(node.outputs)

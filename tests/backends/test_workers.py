@@ -49,12 +49,13 @@ def test_messages_survive_the_channel():
         np.zeros((0, 3), bool),
         np.arange(6, dtype=">i4")[::2],
     ]
-    plain = {"array": (1, None, "é"), "map": {"bytes": b"\0\xff"}, "limit": -np.inf}
+    plain = {"array": (1, None, "é"), "map": {"bytes": b"\0\xff"}, "limit": -np.inf, "alpha": np.float32(2)}
     ours, theirs = socket.socketpair()
     with ours, theirs:
         channel.send(ours, [plain, arrays])
         got_plain, got_arrays = channel.receive(theirs)
     assert got_plain == plain
+    assert type(got_plain["alpha"]) is np.float32
     for got, sent in zip(got_arrays, arrays, strict=True):
         assert (got.dtype.name, got.shape) == (sent.dtype.name, sent.shape)
         assert got.tobytes() == sent.astype(got.dtype).tobytes()

@@ -78,7 +78,8 @@ def trains(model: onnx.ModelProto) -> bool:
 def _with_shapes_folded(graph: Graph) -> Graph:
     """Exporters compute shapes and axes with small integer tensors, where these compilers need constants."""
     inference = Inference(graph.inputs, graph.constants)
-    nodes, folded = [], {}
+    nodes = []
+    folded: Tensors = {}
     for node in graph.nodes:
         inference.add_node(node)
         values = {name: inference.values.get(name) for name in node.outputs if name}

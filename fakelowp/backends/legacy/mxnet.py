@@ -1,16 +1,19 @@
 """MXNet 1.9.1, with its gradients and with the operators of an extension library."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fakelowp.backends.legacy import legacy_worker
-from fakelowp.backends.legacy.mxnet_calls import OPERATOR_NAMES, Step, translate
+from fakelowp.backends.legacy.mxnet_calls import OPERATORS
+from fakelowp.backends.legacy.mxnet_values import Step, Value, require
 from fakelowp.backends.protocol import Program
 from fakelowp.backends.registry import DEFAULT_TIMEOUT
-from fakelowp.backends.runtime import Runtime, declared_feeds, differentiable
+from fakelowp.backends.runtime import Runtime, declared_feeds, differentiable, is_static
 from fakelowp.errors import BackendFailure, Error, Unsupported, unknown
 from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.operators import COMPUTING
@@ -48,7 +51,7 @@ class MxNet(Runtime):
         self._stand_ins = {by_lower_case[key.lower()]: name for key, name in stand_ins.items()}
 
     def _knows(self, node: Node, graph: Graph) -> bool:
-        return node.op in (self._added if node.domain else OPERATOR_NAMES | self._stand_ins.keys())
+        return node.op in (self._added if node.domain else OPERATORS.keys() | self._stand_ins.keys())
 
     def compile(self, graph: Graph) -> Program:
         steps = self._steps(graph)
@@ -81,7 +84,7 @@ class MxNet(Runtime):
 
     def _steps(self, graph: Graph) -> list[Step]:
         self._require_known(graph)
-        return translate(graph, self._stand_ins | {node.op: node.op for node in graph.nodes if node.domain})
+        return _translate(graph, self._stand_ins | {node.op: node.op for node in graph.nodes if node.domain})
 
 
 def _tensors(graph: Graph, steps: list[Step], feeds: Mapping[str, np.ndarray]) -> Tensors:
@@ -97,3 +100,47 @@ def _tensors(graph: Graph, steps: list[Step], feeds: Mapping[str, np.ndarray]) -
 def _restored(name: str, array: np.ndarray, graph: Graph) -> np.ndarray:
     is_scalar = name in graph.types and graph.types[name].shape == () and array.shape == (1,)
     return array.reshape(()) if is_scalar else array
+
+
+def _translate(graph: Graph, extensions: Mapping[str, str]) -> list[Step]:
+    """`extensions` names the library's operator that runs each of these operators of the graph."""
+    steps: list[Step] = []
+    for node in graph.nodes:
+        inputs = [_value(name, graph, steps) if name else None for name in node.inputs]
+        if node.op in extensions:
+            attributes = {key: str(value) for key, value in node.attributes.items()}
+            steps.append(
+                (extensions[node.op], list(filter(None, node.inputs)), list(node.outputs), attributes)
+            )
+            continue
+        results = _built_in(node, inputs)
+        require(not any(node.outputs[len(results) :]), f"only {len(results)} of the outputs of {node}")
+        for name, result in zip(node.outputs, results, strict=False):
+            if name:
+                steps.append(("reshape", [result.name], [name], {"shape": _shape(name, graph) or (1,)}))
+    return steps
+
+
+def _built_in(node: Node, inputs: list[Value | None]) -> list[Value]:
+    try:
+        inspect.signature(OPERATORS[node.op]).bind(*inputs, **node.attributes)
+    except TypeError as error:
+        raise Unsupported(f"MXNet cannot run {node}: {error}") from None
+    results = OPERATORS[node.op](*inputs, **node.attributes)
+    return results if isinstance(results, list) else [results]
+
+
+def _value(name: str, graph: Graph, steps: list[Step]) -> Value:
+    if name in graph.constants:
+        return Value(name, steps, graph.constants[name].shape, graph.constants[name])
+    made_by_library = name in graph.producers and graph.producers[name].domain
+    return Value(
+        name, steps, () if made_by_library and not is_static(graph.types.get(name)) else _shape(name, graph)
+    )
+
+
+def _shape(name: str, graph: Graph) -> tuple[int, ...]:
+    require(is_static(graph.types.get(name)), f"to know the shape of {name!r}")
+    shape: Any = graph.types[name].shape
+    require(0 not in shape, "no empty tensors")
+    return shape

@@ -1,52 +1,15 @@
 """Each of our operators as calls of MXNet's."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from fakelowp.backends.runtime import is_static
-from fakelowp.errors import Unsupported
-from fakelowp.graph import Graph, Node
+from fakelowp.backends.legacy.mxnet_values import Value, require
 from fakelowp.graph.windows import Windows, place_windows
-
-# MXNet's operator, its inputs, its outputs and its parameters.
-Step = tuple[str, list[str], list[str], dict[str, Any]]
-
-
-@dataclass
-class Value:
-    """A tensor of the plan. Only those of the graph have a known shape."""
-
-    name: str
-    steps: list[Step] = field(repr=False)
-    shape: tuple[int, ...] = ()
-    constant: np.ndarray | None = None
-
-    def calls(self, op: str, count: int, *others: "Value | None", **parameters: Any) -> list["Value"]:
-        names = [f"\0{len(self.steps)}.{i}" for i in range(count)]  # no tensor of a graph has such a name
-        self.steps.append((op, [each.name for each in (self, *others) if each], names, parameters))
-        return [Value(name, self.steps) for name in names]
-
-    def call(self, op: str, /, *others: "Value | None", **parameters: Any) -> "Value":
-        return self.calls(op, 1, *others, **parameters)[0]
-
-    def reshaped(self, shape: Sequence[int]) -> "Value":
-        """MXNet has no scalars, so one is kept as a vector of one."""
-        return self.call("reshape", shape=tuple(shape) or (1,))
-
-    def numbers(self) -> list[Any]:
-        _require(self.constant is not None, "axes and limits only as constants")
-        return np.ravel(self.constant).tolist()  # type: ignore[arg-type]
-
-
-def _require(condition: object, what: str) -> None:
-    if not condition:
-        raise Unsupported(f"MXNet has {what}")
 
 
 def _gemm(
@@ -84,8 +47,8 @@ def _matmul(a: Value, b: Value) -> Value:
 
 
 def _placing(windows: Windows) -> dict[str, Any]:
-    _require(len(windows.kernel) <= 3, "at most three spatial axes")
-    _require(windows.before == windows.after, "only the same padding on both sides")
+    require(len(windows.kernel) <= 3, "at most three spatial axes")
+    require(windows.before == windows.after, "only the same padding on both sides")
     return {"kernel": windows.kernel, "stride": windows.strides, "pad": windows.before}
 
 
@@ -114,8 +77,8 @@ def _conv_transpose(
     output_padding: Sequence[int] = (),
 ) -> Value:
     rank = len(x.shape) - 2
-    _require(rank <= 2 and pads[:rank] == pads[rank:], "Deconvolution over one or two axes, padded evenly")
-    _require(
+    require(rank <= 2 and pads[:rank] == pads[rank:], "Deconvolution over one or two axes, padded evenly")
+    require(
         all(map(int.__lt__, output_padding, strides or (1,) * rank)), "output padding only below the stride"
     )
     placing = {
@@ -140,12 +103,12 @@ def _pool(
     **placing: Any,
 ) -> Value:
     windows = place_windows(x.shape[2:], kernel_shape, **placing)
-    _require(max(windows.dilations) == 1 and not any(windows.overhang), "no dilation or ceil_mode in pools")
+    require(max(windows.dilations) == 1 and not any(windows.overhang), "no dilation or ceil_mode in pools")
     return x.call("Pooling", pool_type=kind, count_include_pad=bool(count_include_pad), **_placing(windows))
 
 
 def _global_pool(kind: str, x: Value) -> Value:
-    _require(3 <= len(x.shape) <= 5, "pools over one to three axes")
+    require(3 <= len(x.shape) <= 5, "pools over one to three axes")
     return x.call("Pooling", pool_type=kind, global_pool=True, kernel=x.shape[2:])
 
 
@@ -172,7 +135,7 @@ def _layer_norm(
     stash_type: int = 1,
 ) -> Value:
     row = x.shape[axis:]
-    _require(
+    require(
         all(each.shape == row for each in (scale, bias) if each), "a scale and a bias for each column only"
     )
     shift = (bias or scale.call("zeros_like")).reshaped([-1])
@@ -194,13 +157,13 @@ def _prelu(x: Value, slope: Value) -> Value:
 
 
 def _gelu(x: Value, *, approximate: str = "none") -> Value:
-    _require(approximate == "none", "only the exact GELU")
+    require(approximate == "none", "only the exact GELU")
     return x.call("LeakyReLU", act_type="gelu")
 
 
 def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     limits = low.numbers()[0] if low else -math.inf, high.numbers()[0] if high else math.inf
-    _require(limits[0] <= limits[1], "no clip to an empty range")
+    require(limits[0] <= limits[1], "no clip to an empty range")
     return x.call("clip", a_min=limits[0], a_max=limits[1])
 
 
@@ -214,12 +177,12 @@ def _reduce(
     noop_with_empty_axes: int = 0,
 ) -> Value:
     chosen = axes.numbers() if axes else []
-    _require(chosen or not noop_with_empty_axes, "no reduction over no axes")
+    require(chosen or not noop_with_empty_axes, "no reduction over no axes")
     return x.call(op, axis=sorted(axis % len(x.shape) for axis in chosen) or None, **fixed)
 
 
 def _cumulative_sum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    _require(not exclusive and not reverse, "only the plain cumulative sum")
+    require(not exclusive and not reverse, "only the plain cumulative sum")
     return x.call("cumsum", axis=axis.numbers()[0] % len(x.shape))
 
 
@@ -247,7 +210,7 @@ _REDUCTIONS = {
 }
 
 # Every result is given its ONNX shape afterwards, which is all that the reshaping operators need.
-_OPERATORS: dict[str, Callable[..., Value | list[Value]]] = {
+OPERATORS: dict[str, Callable[..., Value | list[Value]]] = {
     **{op: _plain(op.lower()) for op in (*_SAME_NAME, "Relu", "Sigmoid", "Softsign")},
     **{op: _plain(f"broadcast_{op.lower()}") for op in ("Add", "Sub", "Mul", "Div")},
     **{op: partial(_reduce, name, {}) for op, name in _REDUCTIONS.items()},
@@ -284,48 +247,3 @@ _OPERATORS: dict[str, Callable[..., Value | list[Value]]] = {
     "Transpose": lambda x, *, perm=(): x.call("transpose", axes=perm),
     "Concat": lambda first, *rest, axis: first.call("concat", *rest, dim=axis),
 }
-OPERATOR_NAMES = frozenset(_OPERATORS)
-
-
-def translate(graph: Graph, extensions: Mapping[str, str]) -> list[Step]:
-    """`extensions` names the library's operator that runs each of these operators of the graph."""
-    steps: list[Step] = []
-    for node in graph.nodes:
-        inputs = [_value(name, graph, steps) if name else None for name in node.inputs]
-        if node.op in extensions:
-            attributes = {key: str(value) for key, value in node.attributes.items()}
-            steps.append(
-                (extensions[node.op], list(filter(None, node.inputs)), list(node.outputs), attributes)
-            )
-            continue
-        results = _built_in(node, inputs)
-        _require(not any(node.outputs[len(results) :]), f"only {len(results)} of the outputs of {node}")
-        for name, result in zip(node.outputs, results, strict=False):
-            if name:
-                steps.append(("reshape", [result.name], [name], {"shape": _shape(name, graph) or (1,)}))
-    return steps
-
-
-def _built_in(node: Node, inputs: list[Value | None]) -> list[Value]:
-    try:
-        inspect.signature(_OPERATORS[node.op]).bind(*inputs, **node.attributes)
-    except TypeError as error:
-        raise Unsupported(f"MXNet cannot run {node}: {error}") from None
-    results = _OPERATORS[node.op](*inputs, **node.attributes)
-    return results if isinstance(results, list) else [results]
-
-
-def _value(name: str, graph: Graph, steps: list[Step]) -> Value:
-    if name in graph.constants:
-        return Value(name, steps, graph.constants[name].shape, graph.constants[name])
-    made_by_library = name in graph.producers and graph.producers[name].domain
-    return Value(
-        name, steps, () if made_by_library and not is_static(graph.types.get(name)) else _shape(name, graph)
-    )
-
-
-def _shape(name: str, graph: Graph) -> tuple[int, ...]:
-    _require(is_static(graph.types.get(name)), f"to know the shape of {name!r}")
-    shape: Any = graph.types[name].shape
-    _require(0 not in shape, "no empty tensors")
-    return shape

@@ -28,7 +28,9 @@ def send(channel: socket.socket, message: Any) -> None:
     arrays: list[np.ndarray] = []
 
     def encode(value: Any) -> Any:
-        if isinstance(value, (np.ndarray, np.generic)):
+        if isinstance(value, np.generic):
+            return {"scalar": encode(np.asarray(value))}
+        if isinstance(value, np.ndarray):
             if value.dtype.kind in "OSU":
                 raise TypeError(f"an array must hold numbers, not {value.dtype}")
             arrays.append(np.ascontiguousarray(value, value.dtype.newbyteorder("=")))
@@ -66,6 +68,8 @@ def receive(channel: socket.socket) -> Any:
             return tuple(decode(each) for each in value)
         if not isinstance(value, dict):
             return value
+        if "scalar" in value:
+            return decode(value["scalar"])[()]
         if "bytes" in value:
             return decode(value["bytes"]).tobytes()
         if "map" in value:

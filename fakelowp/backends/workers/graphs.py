@@ -1,7 +1,7 @@
 """Graphs and types as data that a worker's channel can carry."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ def graph_to_message(graph: Graph) -> Message:
 
 def graph_from_message(message: Message) -> Graph:
     nodes = tuple(Node(**node) for node in message["nodes"])
-    return Graph(**message | {"nodes": nodes, "inputs": types_from_message(message["inputs"])})
+    return replace(Graph(**message), nodes=nodes, inputs=types_from_message(message["inputs"]))
 
 
 def _fields(record: Graph | Node) -> Message:
