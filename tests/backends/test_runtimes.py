@@ -173,3 +173,14 @@ def test_bad_options_are_refused(text, message):
 def test_a_provider_is_named_in_any_spelling():
     backend = real_backend("onnxruntime,provider=cpuexecutionprovider")
     assert backend.versions["provider"] == "CPUExecutionProvider"
+
+
+def test_onnxruntime_runs_its_own_operators():
+    feeds = {"x": np.float32([-20, 20])}
+    known, misspelt = (
+        Graph((Node(op, ("x",), ("y",), domain="com.microsoft"),), {"x": TensorType.of(feeds["x"])}, ("y",))
+        for op in ("Gelu", "Gellu")
+    )
+    backend = real_backend("onnxruntime")
+    assert fakelowp.run(known, feeds, backend)["y"].tolist() == [0, 20]
+    assert not backend.supports(misspelt.nodes[0], misspelt)

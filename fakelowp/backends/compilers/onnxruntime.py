@@ -11,6 +11,7 @@ import onnx
 
 from fakelowp.backends.compilers.base import Compiler, Executable, trains
 from fakelowp.errors import Error, unknown
+from fakelowp.graph import Graph, Node
 
 # It reads this while it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -25,7 +26,7 @@ _FATAL_ONLY = 4  # errors arrive as exceptions
 class OnnxRuntime(Compiler):
     needs_static_shapes = False
     refusal = re.compile(
-        r"(?i)NOT_IMPLEMENTED|unsupported|not supported|only supports?|No Op registered|Type Error: Type"
+        r"(?i)NOT_IMPLEMENTED|unsupported|not supported|only supports?|No Op registered|not a registered|Type Error: Type"
         r"|fallback to CPU EP has been explicitly disabled|official support for domain"
     )
 
@@ -34,6 +35,9 @@ class OnnxRuntime(Compiler):
         onnxruntime.disable_telemetry_events()
         self._provider = _provider_named(provider)
         self.versions = {"onnxruntime": onnxruntime.__version__, "provider": self._provider}
+
+    def _knows(self, node: Node, graph: Graph) -> bool:
+        return node.domain == "com.microsoft" or super()._knows(node, graph)
 
     def _build(self, model: onnx.ModelProto) -> Executable:
         first = self._session(model)
