@@ -36,7 +36,7 @@ def keep_passes(
     name: str, passes: Mapping[str, Sequence[Step]], graphs: Sequence[Graph], backend: Backend
 ) -> None:
     listings = {title: list(map(_step_line, steps)) for title, steps in passes.items()}
-    profile = getattr(backend, "profile", None)
+    profile: Any = getattr(backend, "profile", None)
     for number, graph in enumerate(graphs):
         listings[f"onnxifi{number}_translated"] = list(map(_node_line, graph.nodes))
         asked = [each for each in REWRITES if profile and each in profile.rewrites]

@@ -1,12 +1,12 @@
 """The Onnxifi operator: a net inside an operator, which runs on the chosen backend."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from fakelowp.backends import Backend, Program
+from fakelowp.backends import Backend
 from fakelowp.caffe2.offloading.backend import chosen_backend
 from fakelowp.caffe2.offloading.hints import input_roles
 from fakelowp.caffe2.offloading.planning import converted
@@ -23,6 +23,8 @@ from fakelowp.frontends.caffe2.reading import parse_net
 from fakelowp.frontends.caffe2.schema import OperatorDef
 from fakelowp.frontends.caffe2.steps import free_inputs, single_assignment
 from fakelowp.graph import Graph, Tensors, TensorType
+
+Program = Callable[[Tensors], Tensors]
 
 _MOST_PROGRAMS = 16
 _DECIDE_SHAPES = ("shape", "sizes", "starts", "ends", "like")

@@ -21,7 +21,7 @@ class Int8Tensor(NamedTuple):
 
 Blob = np.ndarray | Int8Tensor
 
-DTYPES = {
+DTYPES: dict[int, np.dtype] = {
     TensorProto.FLOAT: np.dtype(np.float32),
     TensorProto.DOUBLE: np.dtype(np.float64),
     **{
@@ -60,7 +60,7 @@ def parameter_tensors(name: str, scale: float, zero_point: int) -> Tensors:
 
 
 def to_tensors(blobs: Mapping[str, Blob]) -> Tensors:
-    tensors = {}
+    tensors: Tensors = {}
     for name, blob in blobs.items():
         if isinstance(blob, Int8Tensor):
             tensors |= {name: blob.data, **parameter_tensors(name, blob.scale, blob.zero_point)}

@@ -44,7 +44,7 @@ def single_assignment(
     writes_left = Counter(name for op in ops for name in op.output)
     versions: Counter[str] = Counter()
     latest: dict[str, str] = {}
-    given = set()
+    given: set[str] = set()
 
     def write(name: str) -> str:
         writes_left[name] -= 1

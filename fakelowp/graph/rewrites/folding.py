@@ -128,6 +128,8 @@ def _into_rows(editor: Editor, node: Node, data: str, operand: str) -> Node | No
 
 
 def _has_constant_parameters(editor: Editor, node: Node) -> bool:
+    if node.op == "Conv" and not optional_input(node, 2) and _filter_count(editor, node) is None:
+        return False  # there is no telling how many zeros its bias has
     return all(editor.is_constant(name) for name in node.inputs[1:] if name)
 
 
@@ -146,9 +148,13 @@ def _bias(editor: Editor, producer: Node) -> str:
     """A Conv without a bias counts as having zeros."""
     if given := optional_input(producer, 2):
         return given
-    filters = editor.type(producer.inputs[1])
-    assert filters.shape and isinstance(filters.shape[0], int), "a constant has a known shape"
-    return editor.constant(f"{producer.name}/zeros", np.zeros(filters.shape[0], filters.dtype))
+    zeros = np.zeros(_filter_count(editor, producer) or 0, editor.type(producer.inputs[1]).dtype)
+    return editor.constant(f"{producer.name}/zeros", zeros)
+
+
+def _filter_count(editor: Editor, conv: Node) -> int | None:
+    count = (editor.shape(conv.inputs[1]) or [None])[0]
+    return count if isinstance(count, int) else None
 
 
 def _varies_only_along(editor: Editor, name: str, axis: int, rank: int) -> bool:

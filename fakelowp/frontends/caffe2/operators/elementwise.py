@@ -1,5 +1,6 @@
 """Operators that work element by element, and reductions."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -135,7 +136,7 @@ def _reduce(op: str, site: Site) -> None:
     site.finish(op, *site.inputs, site.constant("axes", axes), keepdims=site.arguments.integer("keepdims", 1))
 
 
-_ONE_TO_ONE = {
+_ONE_TO_ONE: dict[str, Callable[[Site], None]] = {
     **{name: plain(op) for op, name in UNARY.items()},
     **dict.fromkeys(("Alias", "StopGradient", "EnsureCPUOutput"), plain("Identity")),
     **{op: partial(_reduce, op) for op in REDUCTIONS},
