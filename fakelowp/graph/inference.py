@@ -24,7 +24,7 @@ from fakelowp.profiles.formats import format_of
 _SMALL = 64  # elements: enough for any shape, pads or list of axes
 _UNKNOWN = TensorType()
 _INVALID = (Error, ValueError, IndexError, TypeError, KeyError, ArithmeticError, RuntimeError)
-_REFUSED = (*_INVALID, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+_REFUSED = (*_INVALID, AssertionError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 
 
 def static_shape(type: TensorType) -> tuple[int, ...] | None:

@@ -77,8 +77,7 @@ class _Search:
             profile.format,
         )
         untyped = any(type.dtype is None for type in graph.inputs.values())
-        assert self._format.dtype
-        self.mixer = Mixer(graph.bound_to(self._feeds[0]) if untyped else graph, self._format.dtype)
+        self.mixer = Mixer(graph.bound_to(self._feeds[0]) if untyped else graph, profile.arithmetic())
         self._backend = with_fallback(Emulator(profile), fallback)
         unpinned = replace(graph, nodes=tuple(replace(node, pinned="") for node in graph.nodes), mixed=False)
         wide = with_fallback(Emulator(replace(widened(profile), rewrites=())), fallback)

@@ -1,15 +1,17 @@
 """Writes out a choice of precisions as a graph's own types, with Casts between them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from fakelowp.graph import Graph, Node, Tensors
+from fakelowp.graph import Graph, Node
 from fakelowp.graph.coverage import is_built_in
+from fakelowp.graph.extremes import with_extremes_clamped
 from fakelowp.graph.movement import MOVES
 from fakelowp.graph.precision import data_positions, is_mixed
+from fakelowp.profiles import Arithmetic
 from fakelowp.profiles.formats import BF16, FP16, FP32, format_of
 
 FLOAT32 = np.dtype(np.float32)
@@ -24,10 +26,10 @@ class Mixer:
     Moves and Casts have no precision of their own: each takes the type that loses nothing.
     """
 
-    def __init__(self, graph: Graph, narrow: np.dtype) -> None:
-        self.graph, self.narrow = graph, narrow
+    def __init__(self, graph: Graph, arithmetic: Arithmetic) -> None:
+        self.graph, self._arithmetic, self.narrow = graph, arithmetic, np.dtype(arithmetic.format.dtype)
         self._dtypes = {name: type.dtype for name, type in graph.types.items()}
-        self._narrowed: Tensors = {}
+        self._converted: dict[tuple[str, np.dtype], np.ndarray] = {}
         retyped = [node for node in graph.nodes if self._can_be_retyped(node)]
         self.carriers = {
             node for node in retyped if node.op in (*MOVES, *_SOURCES) and self._makes_float(node)
@@ -80,10 +82,18 @@ class Mixer:
                 wanted.update(node.inputs)
         return wanted
 
+    def _constant_as(self, name: str, dtype: np.dtype) -> np.ndarray:
+        """Kept from one mix to the next."""
+        if (name, dtype) not in self._converted:
+            array = with_extremes_clamped(self.graph.constants[name], self._arithmetic)
+            with np.errstate(over="ignore"):
+                self._converted[name, dtype] = array.astype(dtype)
+        return self._converted[name, dtype]
+
     def mix(self, kept: Collection[Node]) -> Graph:
         """The inputs and outputs keep their types."""
         graph, narrow_nodes, chosen = self.graph, set(self.choices) - set(kept), set(self.choices)
-        wanted_wide, writer = self._wanted_wide(narrow_nodes), _Writer(self.graph, self._narrowed)
+        wanted_wide, writer = self._wanted_wide(narrow_nodes), _Writer(self.graph, self._constant_as)
         for node in graph.nodes:
             data = self.data_of(node)
             if node in self.carriers:
@@ -122,8 +132,8 @@ def _making(node: Node, dtype: np.dtype, reads_float: bool) -> Node:
 class _Writer:
     """Collects nodes, and gives each its inputs in the type that it needs."""
 
-    def __init__(self, graph: Graph, narrowed: Tensors) -> None:
-        self._graph, self._narrowed = graph, narrowed
+    def __init__(self, graph: Graph, constant_as: Callable[[str, np.dtype], np.ndarray]) -> None:
+        self._graph, self._constant_as = graph, constant_as
         self.dtypes = {name: type.dtype for name, type in graph.types.items()}
         self._nodes: list[Node] = []
         self._constants = dict(graph.constants)
@@ -147,13 +157,10 @@ class _Writer:
             return home
         if (name, dtype) not in self._versions:
             version = self._versions[name, dtype] = self._fresh(name, dtype)
-            if name not in self._graph.constants:
-                self._cast(home, version, dtype, version)
+            if name in self._graph.constants:
+                self._constants[version] = self._constant_as(name, dtype)
             else:
-                if version not in self._narrowed:  # kept from one mix to the next
-                    with np.errstate(over="ignore"):
-                        self._narrowed[version] = self._graph.constants[name].astype(dtype)
-                self._constants[version] = self._narrowed[version]
+                self._cast(home, version, dtype, version)
         return self._versions[name, dtype]
 
     def add(self, node: Node, positions: Collection[int], dtype: np.dtype | None) -> None:

@@ -11,6 +11,7 @@ from fakelowp.backends.builtin import Emulator
 from fakelowp.backends.protocol import Backend, Program
 from fakelowp.errors import Error
 from fakelowp.graph import Graph, Node, Tensors, TensorType
+from fakelowp.graph.extremes import with_extremes_clamped
 from fakelowp.graph.movement import MOVES, reshaping
 from fakelowp.graph.precision import declared_format, is_mixed
 from fakelowp.graph.walk import Walk
@@ -92,6 +93,12 @@ class Stepper:
 
     def start(self, feeds: Tensors) -> Tensors:
         return {**self.graph.constants, **feeds}
+
+    def start_narrow(self, feeds: Tensors) -> Tensors:
+        if self._mixed:
+            return self.start(feeds)
+        arithmetic, constants = self._narrow.profile.arithmetic(), self.graph.constants
+        return {name: with_extremes_clamped(array, arithmetic) for name, array in constants.items()} | feeds
 
     def advance(self, node: Node, live: Tensors, outputs: Tensors) -> None:
         live.update(outputs)

@@ -35,7 +35,7 @@ class Survey:
 
 def survey(stepper: Stepper, feeds: Tensors) -> Survey:
     graph, result = stepper.graph, Survey()
-    wide, narrow = stepper.start(feeds), stepper.start(feeds)
+    wide, narrow = stepper.start(feeds), stepper.start_narrow(feeds)
     errors: dict[str, float] = {}
     stopped = False
     for position, node in enumerate(graph.nodes):

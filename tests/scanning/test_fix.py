@@ -94,6 +94,15 @@ def test_a_model_that_is_already_half_or_mixed(fix, text):
     assert fakelowp.run("m-mixed.onnx", [300], "reference:fp16")["y"] == 300
 
 
+def test_the_lowest_float32_becomes_the_lowest_half(fix):
+    text = """(float[N] x) => (float[?] y) <float lowest = {-3.4028234663852886e38}>
+    { mask = Mul(x, lowest)  y = Softmax(mask) }"""
+    assert kept(fix(parse(text), {"x": np.float32([0, 1])}, "--json")) == []
+    assert [*load_model("m-mixed.onnx")[0].constants.values()] == [-65504]
+    (finding,) = fakelowp.scan("m.onnx", [0, 1]).findings
+    assert (finding.node, finding.step, finding.harmful) == ("mask", "input lowest", False)
+
+
 def test_a_sound_model_needs_no_node(fix):
     result = fix(CASES["square"].model, {"x": np.float32([1, 2, 3, 4])})
     assert (result.exit_code, result.stdout[:18]) == (0, "No node needs fp32")

@@ -76,10 +76,10 @@ def test_resnet_has_no_overflow():
 def test_only_minilms_mask_overflows():
     """It computes (1 - mask) * -3.4e38, which is harmless unless the constant becomes -inf."""
     path, feeds = real_model("minilm")
-    clamped = fakelowp.scan(path, feeds, "fp16,constant_overflow=saturate")
-    assert not clamped.harmful
-    assert "/Mul" in [finding.node for finding in overflows(clamped.findings)]
-    assert [each.node for each in fakelowp.scan(path, feeds, "fp16,constant_overflow=inf").harmful] == [
+    result = fakelowp.scan(path, feeds)
+    assert not result.harmful
+    assert [finding.node for finding in overflows(result.findings)] == ["/Mul"]
+    assert [each.node for each in fakelowp.scan(path, feeds, "fp16,extreme_constants=round").harmful] == [
         "/Mul"
     ]
 

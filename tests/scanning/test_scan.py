@@ -137,10 +137,16 @@ def test_a_half_model_is_compared_with_fp32_and_a_mixed_one_keeps_its_types():
 @pytest.mark.parametrize("profile", ["fp16", "nnpi", "glow", "bf16", "h100"])
 def test_the_error_that_scan_reports_is_that_of_a_whole_run(profile):
     body = """<int64[2] n = {8, 8}, float[8] g = {1, 2, 3, 4, 5, 6, 7, 8}> { a = Reshape(x, n)
-        b = Transpose(a)  c = MatMul(a, b)  d = Add(c, g)  e = LayerNormalization(d, g, g)  y = Sigmoid(e) }"""
+        b = Transpose(a)  c = MatMul(a, b)  d = Add(c, g)
+        e = LayerNormalization(d, g, g)  y = Sigmoid(e) }"""
     model, x = model_of(body), np.float32(NOISE)
     got, want = (fakelowp.run(model, x, f"emulator:{each}")["y"] for each in (profile, "fp32"))
     assert fakelowp.scan(model, x, profile).errors["y"] == pytest.approx(relative_error(got, want), rel=0.01)
+
+
+def test_a_model_in_which_nothing_could_be_narrow_is_not_a_pass():
+    with pytest.raises(fakelowp.Error, match="float32 and float64"):
+        fakelowp.scan(model_of("<double c = {2}> { d = Cast<to = 1>(c)  y = Mul(x, d) }"), [6e4])
 
 
 def test_unsupported_operators_need_a_fallback():
