@@ -24,6 +24,9 @@ from fakelowp.comparison.bound.intervals import (
 from fakelowp.comparison.bound.rules import rule
 from fakelowp.comparison.bound.sums import total
 
+# Libraries clamp the argument of an fp32 exponential to less than this.
+_EXP_RANGE = 128
+
 rule("Relu")(lambda claim, x: maximum(x, ZERO))
 rule("LeakyRelu")(lambda claim, x, alpha: prelu(claim, x, claim.scalar(alpha)))
 rule("Selu")(lambda claim, x, alpha, gamma: claim.step(claim.scalar(gamma) * elu(claim, x, alpha)))
@@ -41,8 +44,9 @@ def _by_sign(x: Interval, below_zero: Interval) -> Interval:
 
 @rule("PRelu")
 def prelu(claim: Claim, x: Interval, slope: Interval) -> Interval:
-    scaled = also(claim.wide(x.limited(-np.inf, 0) * slope), slope.has_zero, ZERO)
-    return also(_by_sign(x, scaled), x.has_zero, scaled)
+    scaled = claim.wide(x.limited(-np.inf, 0) * slope)
+    y = also(_by_sign(x, scaled), x.has_zero, scaled)
+    return also(y, slope.has_zero, maximum(x, ZERO))
 
 
 @rule("Elu")
@@ -70,9 +74,9 @@ def swish(claim: Claim, x: Interval, alpha: float = 1.0) -> Interval:
 
 @rule("Softplus")
 def softplus(claim: Claim, x: Interval) -> Interval:
-    """As log(1 + t), which loses a small t."""
+    """As log(1 + t), which loses a small t, or after taking a multiple of log(2) out of x."""
     y = claim.step(claim.library(rising(lambda end: np.logaddexp(end, 0), x)), 4)
-    return y.widened(2 * claim.step.unit)
+    return y.widened(2 * claim.step.unit + 2 * claim.wide.unit * np.minimum(x.most, _EXP_RANGE))
 
 
 @rule("Gelu")

@@ -25,7 +25,7 @@ from fakelowp.reference import round_to
 # Covers the float64 arithmetic in which the bound itself is computed.
 _OWN_UNIT = 2.0**-51
 # A vectorised math library's error, in fp32 roundings.
-_LIBRARY_ROUNDINGS = 8
+_LIBRARY_ROUNDINGS = 32
 
 # ONNX's own definitions take the variance as the mean square less the squared mean, in fp32.
 _DEFINED_IN_ONE_PASS = ("LayerNormalization", "GroupNormalization")
@@ -138,7 +138,8 @@ class Claim:
     accumulator: Precision
     product: Precision | None
     one_pass_variance: bool = False
-    follows: bool = False  # an operand was computed, so a compiler may have merged the two nodes
+    follows: bool = False  # an operand comes from another node
+    merges: bool = False  # and a compiler may have merged the arithmetic of the two
 
     @property
     def wide(self) -> Precision:
@@ -158,6 +159,15 @@ class Claim:
 
     def scalar(self, value: ArrayLike) -> Interval:
         return self.step(exactly(value))
+
+    def single(self, y: Interval) -> Interval:
+        """An operator that is one IEEE operation, which a device may do in fp32."""
+        if self.merges:
+            return self.step(y)
+        # The float64 result is itself rounded, which is harmless only to a narrower rounding to nearest.
+        return (
+            self.wide.storing(y) if self.result.nearest and self.arithmetic.format != FP64 else self.wide(y)
+        )
 
     def library(self, y: Interval, absolute: bool = False) -> Interval:
         """A library function's result. Those of size 1 are often accurate only in absolute terms."""

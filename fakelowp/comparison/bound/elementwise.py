@@ -31,11 +31,11 @@ from fakelowp.reference.unit import erf
 
 @rule("Add")
 def add(claim: Claim, a: Interval, b: Interval) -> Interval:
-    y = claim.wide(a + b)
-    if not claim.follows:
+    y = claim.single(a + b)
+    if not claim.merges:
         return y
     # Merged with the node before, the addend joins a bias or a sum that is rounded on its own.
-    return y.widened(2 * claim.step.unit * np.where(np.isfinite(y.most), a.most + b.most, 0))
+    return y.widened(claim.step.unit * np.where(np.isfinite(y.most), a.most + b.most, 0))
 
 
 def _at_pole(claim: Claim, y: Interval, where: Array) -> Interval:
@@ -52,7 +52,7 @@ def div(claim: Claim, a: Interval, b: Interval) -> Interval:
 
 
 rule("Sub")(lambda claim, a, b: add(claim, a, -b))
-rule("Mul")(lambda claim, a, b: claim.wide(a * b))
+rule("Mul")(lambda claim, a, b: claim.single(a * b))
 rule("Reciprocal")(lambda claim, x: div(claim, ONE, x))
 rule("Neg")(lambda claim, x: -x)
 rule("Abs")(lambda claim, x: abs(x))
@@ -118,7 +118,7 @@ def power(claim: Claim, x: Interval, y: Interval) -> Interval:
     z = z.flagged(x.flags | y.flags | NAN * ((x.lower < 0) & ~whole))
     z = _at_pole(claim, z, x.has_zero & (y.lower < 0))
     logarithm = np.fmax(*(np.nan_to_num(np.abs(np.log(each)), posinf=0) for each in (z.least, z.most)))
-    return claim.library(claim.inner(claim.wide(z, 2 * logarithm), np.where(whole, np.minimum(y.most, 4), 0)))
+    return claim.library(claim.inner(z, 2 * logarithm + np.where(whole, np.minimum(y.most, 4), 0)))
 
 
 @rule("Sum")

@@ -17,7 +17,7 @@ from fakelowp.comparison.bound import (  # noqa: F401 (importing a family regist
 )
 from fakelowp.comparison.bound.claims import Claim, Precision, default_claim, profile_claim
 from fakelowp.comparison.bound.discrete import Value, as_interval, certain, evaluate, to_integers
-from fakelowp.comparison.bound.intervals import ANYTHING, Array, Interval, also, between, exactly, hull
+from fakelowp.comparison.bound.intervals import ANYTHING, Array, Interval, also, exactly, hull
 from fakelowp.comparison.bound.rules import AS_ARRAYS, RULES
 from fakelowp.comparison.bound.tables import table_range
 from fakelowp.errors import Unsupported
@@ -26,12 +26,13 @@ from fakelowp.graph.movement import MOVES
 from fakelowp.graph.precision import declared_format, made_dtype
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.graph.walk import Walk
-from fakelowp.operators import OWN, PREPARING
+from fakelowp.operators import OWN, PREPARING, PRODUCTS
 from fakelowp.profiles import Format, Profile, Rounding, load_builtin
 from fakelowp.profiles.formats import FP32, format_of
 from fakelowp.reference import ReferenceEngine
 from fakelowp.reference.registry import attributes_of
 
+_MERGING = ("Add", "Sub", "Mul", "Div", "BatchNormalization", "LayerNormalization", "LayerNorm", *PRODUCTS)
 _FOLDING = Profile("folding", rewrites=("fold_batch_norm", "fold_scale_and_shift", "matmul_add_to_gemm"))
 
 
@@ -103,7 +104,10 @@ class _Propagation:
             claim = profile_claim(node.op, load_builtin(node.pinned).arithmetic(node.op))
         else:
             claim = default_claim(node.op, self._format or declared)
-        return replace(claim, follows=any(name in self._graph.producers for name in node.inputs))
+        graph = self._graph
+        computed = [name for name in node.inputs if name in graph.producers]
+        merges = any(graph.producers[name].op in _MERGING and graph.uses[name] == 1 for name in computed)
+        return replace(claim, follows=bool(computed), merges=merges)
 
     def _node(self, node: Node) -> Sequence[Value]:
         formats = [self._formats.get(name) for name in node.inputs]
@@ -182,5 +186,5 @@ def _before_storing(array: Array) -> Value:
     if not format:
         return array
     x, stored = exactly(array), Precision(Rounding(format))
-    x = x.widened(stored.unit * x.most + stored.tiny)
-    return also(x, np.isinf(x.most), between(*np.sort([x.lower, np.sign(x.lower) * format.largest], axis=0)))
+    near = x.widened(stored.unit * x.most + stored.tiny).limited(-format.largest, format.largest)
+    return also(near, np.isinf(x.most), x)
