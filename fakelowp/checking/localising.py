@@ -73,8 +73,12 @@ class _Cutter:
                 return self._cut_down(alone, node, notes)
         if whole.failed:
             return self._by_bisection(notes)
-        if changed or not exposed.ok:
-            return _noting(whole, *notes, f"Node by node, too, the verdict is not a pass: {exposed.headline}")
+        if not exposed.ok:
+            return _noting(whole, *notes, f"Node by node it is not decided either: {exposed.headline}")
+        if changed:
+            return _noting(
+                whole, *notes, "So exposed, every node is within its bound, but that is another run."
+            )
         note = "The bound was too wide for the whole model, so each node was judged on its real inputs."
         return replace(whole, verdict=Verdict.PASS, message="", notes=(note,))
 

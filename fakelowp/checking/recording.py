@@ -47,7 +47,8 @@ def make_dump(finding: Finding, seed: int | None = None, explain: bool = True) -
         dump = replace(dump, trials=run_trials(finding, dump))
         with suppress(Error):  # `fakelowp explain` says why there is none
             found = explain_dump(dump, QUICK_SECONDS, thorough=False)
-            summary = f"{dump.summary}\nExplanation: {found.sentence}"
+            further = "" if found.matches else " `fakelowp explain` searches further."
+            summary = f"{dump.summary}\nExplanation: {found.sentence}{further}"
             dump = replace(dump, summary=summary, explanation=found.sentence, matches=tuple(found.matches))
     return dump
 

@@ -46,10 +46,11 @@ def _print_operators(rows: list[dict[str, Any]]) -> None:
 def _operators() -> list[dict[str, Any]]:
     from fakelowp.graph.coverage import BUILT_IN
     from fakelowp.graph.custom import CUSTOM_OPERATORS
+    from fakelowp.library.operator import Operator
     from fakelowp.strategies import operators
 
     kinds = dict.fromkeys(BUILT_IN, "model") | dict.fromkeys(operators(), "swept")
-    kinds |= dict.fromkeys(CUSTOM_OPERATORS, "custom")
+    kinds |= {name: "custom" for name, each in CUSTOM_OPERATORS.items() if isinstance(each, Operator)}
     return [{"name": name, "kind": kinds[name]} for name in sorted(kinds)]
 
 

@@ -60,6 +60,8 @@ def _regularities(got: np.ndarray, right: np.ndarray, format: Format) -> Iterato
         yield moved
         return
     found = [*_places(wrong), *_values(got[wrong], right[wrong], right[~differs], format)]
+    if found and (wrong != differs).any():
+        found[-1] += f" (leaving aside errors of up to {_NOISE_ULPS} ULP)"
     if len(wrong) > _CONVINCING and not differs[1:].any():
         found.append(f"is right on all {len(wrong) - 1} unlike inputs, so it takes these particular values")
     yield from found or [

@@ -77,7 +77,9 @@ class Search:
         knobs = single_changes(self.runner.graph, self.runs[0].feeds, self.base)
         profiles = other_profiles(self.base)
         effective = [change for change in knobs if self._alters((), change)]
-        yield [(change,) for change in sorted(effective, key=lambda change: not change.usual)]
+        # Sizes come last, since a whole range of them may fit.
+        effective.sort(key=lambda change: (not change.usual, change.value.isdecimal()))
+        yield [(change,) for change in effective]
         yield [(change,) for change in profiles]
 
         leads = self._most_promising([change for change in (*effective, *profiles) if change.usual])
