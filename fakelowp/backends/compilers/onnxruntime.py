@@ -40,6 +40,9 @@ class OnnxRuntime(Compiler):
         return node.domain == "com.microsoft" or super()._knows(node, graph)
 
     def _build(self, model: onnx.ModelProto) -> Executable:
+        for output in model.graph.output:
+            if not output.type.tensor_type.elem_type:  # it infers the results of its own operators
+                output.ClearField("type")
         first = self._session(model)
         if not trains(model):
             return first
