@@ -49,16 +49,18 @@ def shrunk(examples: Examples, case: Case, finding: Finding) -> tuple[Case, Find
     return case, smallest
 
 
-def signs_of(examples: Examples, case: Case, finding: Finding, dump: Dump) -> set[str]:
-    """The symptom, and whatever shows that other symptoms have the same cause."""
+def signs_of(examples: Examples, case: Case, finding: Finding, dump: Dump, seen: list[str]) -> list[str]:
+    """The one setting that explains the failure. Failing that its symptoms, which any fault may share."""
     # Which pairs of settings fit depends on how far the search got in its time.
-    signs = {symptom(finding), *(match for match in dump.matches[:1] if match.count("=") == 1)}
+    if dump.matches and dump.matches[0].count("=") == 1:
+        return [dump.matches[0]]
+    signs = {*seen, symptom(finding)}
     if finding.verdict == Verdict.WRONG_ANSWER and LARGE_ERROR not in signs:
         # If these shapes go badly wrong on ordinary values too, special values are not the cause.
         for seed in range(_ORDINARY_DRAWS):
             choices = {**case.blueprint.choices, "regime": "ordinary", "seed": seed}
             result = examples.examine(build(replace(case.blueprint, choices=choices, arrays={})))
             if not (result and result.failed and symptom(result) == LARGE_ERROR):
-                return signs
+                return sorted(signs)
         signs.add(LARGE_ERROR)
-    return signs
+    return sorted(signs)

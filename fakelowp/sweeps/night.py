@@ -10,7 +10,7 @@ from typing import Protocol
 from fakelowp import __version__
 from fakelowp.sweeps.known import Known, marked
 from fakelowp.sweeps.plan import Plan
-from fakelowp.sweeps.records import FIXED, FLAKY, STILL_FAILING, Cause, Night
+from fakelowp.sweeps.records import FIXED, FLAKY, STILL_FAILING, Cause, Night, Tally
 from fakelowp.sweeps.shelf import Shelf
 from fakelowp.sweeps.store import Store
 from fakelowp.sweeps.tasks import Diagnose, Outcome, Replay, Search, Setup
@@ -49,6 +49,8 @@ class NightRun:
                 next_seed = earlier[-1][1].seed + 1 if earlier else 0
                 self._night = Night(key, next_seed if plan.seed is None else plan.seed, _now(), __version__)
                 self.number = store.save_night(self._night)
+                for cell in plan.cells:  # so that one which is never reached is seen not to be
+                    store.add_tally(self.number, cell.name, cell.operator, Tally())
             self._tallies_so_far = list(store.tallies(self.number).values())
         self.resumed = sum(tally.examples for tally in self._tallies_so_far)
 
@@ -112,8 +114,9 @@ class NightRun:
     def _shards(self, deadline: float) -> Iterator[Search]:
         """Every cell gets a shard before any gets another, so that a time limit is shared evenly."""
         number, seed = self.number, self._night.seed
-        for start in range(0, max(cell.examples for cell in self._plan.cells), SHARD):
-            for cell in self._plan.cells:
+        cells = sorted(self._plan.cells, key=lambda cell: cell.operator)
+        for start in range(0, max(cell.examples for cell in cells), SHARD):
+            for cell in cells:
                 name = f"examples from {start} of {cell.operator} on {cell.name}"
                 if start >= cell.examples or self._store.is_done(number, name):
                     continue

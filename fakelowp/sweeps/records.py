@@ -90,7 +90,7 @@ class Cause:
     pair: str
     culprit: str  # the operator at fault, or several joined by "+" if none fails alone
     verdict: str
-    signs: list[str]  # symptoms, and the setting that explains them if one does
+    signs: list[str]  # the setting that explains it, or else its symptoms
     example: Example
     found_in: dict[str, int]  # how many of tonight's examples failed, for each operator swept
     first_night: int
@@ -99,11 +99,6 @@ class Cause:
     explanation: str = ""
     dump: str = ""  # a folder's name
     known: str = ""  # the reason that the file of known failures gives, if it covers this one
-
-    @property
-    def telling_signs(self) -> list[str]:
-        """A setting that explains it stands for all of its symptoms, seen or not."""
-        return [sign for sign in self.signs if "=" in sign] or self.signs
 
 
 def encode(record: Any) -> str:

@@ -165,7 +165,7 @@ class Diagnose:
         found = replace(
             cause,
             culprit=culprit_of(finding),
-            signs=sorted({*cause.signs, *signs_of(examples, case, finding, dump)}),
+            signs=signs_of(examples, case, finding, dump, cause.signs),
             example=replace(example, nodes=nodes, elements=elements, headline=finding.headline),
             shrunk=True,
             explanation=dump.explanation,

@@ -32,7 +32,7 @@ def test_flushing_is_found_shrunk_explained_and_replayed_from_elsewhere(tmp_path
     backends = "--backend", "emulator:nnpi,subnormals=flush", "--against", "reference:nnpi"
     [failure] = sweep("SpatialBN", *backends, status=1)["failures"]
     assert (failure["op"], failure["status"]) == ("SpatialBN", "new")
-    assert "subnormals=flush" in failure["cause"]
+    assert failure["cause"] == ["subnormals=flush"]
     assert [str(path) for path in (tmp_path / "loose dumps").iterdir()] == [failure["dump"]]
     assert read_dump(Path(failure["dump"])).feeds["x"].size == 1
     (tmp_path / "elsewhere").mkdir()
@@ -103,8 +103,9 @@ def test_gradients_are_compared_when_asked_for():
 
 
 def test_time_alone_can_be_the_budget():
-    report = sweep("Add", "Relu", *CLEAN, "--time", "0.3s", status=0)
+    report = sweep("Add", "Relu", *CLEAN, "--time", "2s", status=0)
     assert report["examples"] == report["verdicts"]["pass"] > 0
+    assert "time ran out" in sweep("Add", *CLEAN, "--time", "0.000000001s", status=2)["error"]
 
 
 @pytest.mark.parametrize(

@@ -124,3 +124,24 @@ def test_disk_use_is_capped_and_other_files_are_spared(device, night):
         assert sum(path.stat().st_size for path in Path("out").rglob("*") if path.is_file()) <= 100_000
     assert night.report["seed"] == 15
     assert Path("out/dumps/mine").is_dir()
+
+
+def test_a_known_failure_does_not_hide_a_second_one_in_its_operator(monkeypatch):
+    monkeypatch.setattr("fakelowp.checking.recording.QUICK_SECONDS", 2.0)
+    command = (
+        "Mul",
+        "--backend",
+        "reference:chip.toml",
+        "--against",
+        "reference:fp16",
+        "--known",
+        "known.toml",
+    )
+    Path("chip.toml").write_text('base = "fp16"\nsubnormals = "flush"')
+    sweep(*command, "--out", "out", "--accept", status=0)
+    assert [each["cause"] for each in sweep(*command, "--out", "out", status=0)["failures"]] == [
+        ["subnormals=flush"]
+    ]
+    monkeypatch.setattr("fakelowp.checking.recording.QUICK_SECONDS", 0.05)
+    Path("chip.toml").write_text('base = "fp16"\nsubnormals = "flush"\nrounding = "nearest_away"')
+    assert sweep(*command, "--out", "out", status=1)["failures"][0]["status"] == "new"

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from math import log1p
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -76,9 +77,9 @@ def _worst_first(item: tuple[str, Tally]) -> tuple[Any, ...]:
 
 
 def _bars(counts: Mapping[str, int], labels: Iterable[str]) -> list[Bar]:
-    """Heights follow the number of digits, since one bad example among a million matters."""
-    tallest = max(counts.values(), default=0).bit_length() or 1
-    return [Bar(label, counts.get(label, 0), counts.get(label, 0).bit_length() / tallest) for label in labels]
+    """Heights are logarithmic, since one bad example among a million matters."""
+    tallest = log1p(max(counts.values(), default=0)) or 1
+    return [Bar(label, counts.get(label, 0), log1p(counts.get(label, 0)) / tallest) for label in labels]
 
 
 def _history(store: Store) -> list[PastNight]:

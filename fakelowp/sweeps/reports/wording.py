@@ -19,7 +19,7 @@ def verdict_counts(tally: Tally) -> str:
 
 
 def title(failure: Failure) -> str:
-    return f"{failure.cause.culprit}: {', '.join(failure.cause.telling_signs)}"
+    return f"{failure.cause.culprit}: {', '.join(failure.cause.signs)}"
 
 
 def extent(failure: Failure) -> str:
@@ -45,7 +45,7 @@ def conclusion(summary: Summary) -> str:
     statuses = Counter(failure.cause.status for failure in summary.failures)
     parts = [f"{statuses[status]} {status}" for status in STATUSES if statuses[status]]
     if known := sum(bool(failure.cause.known) for failure in summary.failures):
-        parts[-1] += f" ({known} known)"
+        parts[-1] += f"; {known} of them known"
     causes = f"Causes of failure: {', '.join(parts)}." if parts else "No failures."
     total = summary.total
     return f"{counted(total.examples, 'example')}: {verdict_counts(total) or 'none ran'}. {causes}"
