@@ -6,9 +6,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fakelowp.backends.builtin import Reference
+from fakelowp.arrays import matmul
+from fakelowp.backends.builtin import Emulator, Reference
 from fakelowp.comparison.tensor import as_float64, identical
 from fakelowp.graph import Graph, Tensors
+from fakelowp.graph.model import single_node
 from fakelowp.probing.devices import Device
 from fakelowp.profiles import Arithmetic, Profile
 from fakelowp.reference.rounding import stream_of
@@ -70,6 +72,13 @@ class Products:
         unit = Unit(arithmetic_of(guess), stream_of(0))
         sums = dot(unit, unit.input(self.a), unit.input(self.b))
         return differing(unit.result(sums) if guess[ROUNDED] else sums.astype(np.float32), self.results)
+
+    def emulated(self, guess: Guess) -> np.ndarray:
+        """The emulator's results for the first of the stack."""
+        profile, feeds = Profile("guess", knobs=knobs_of(guess)), {"a": self.a[0], "b": self.b[0]}
+        if guess[ROUNDED]:
+            return Emulator(profile).compile(single_node("MatMul", feeds))(feeds)["y"]
+        return matmul(feeds["a"], feeds["b"], profile=profile)
 
     def sample(self, wrong: np.ndarray, rng: np.random.Generator) -> tuple["Products", np.ndarray]:
         picks, weights = [], []

@@ -62,8 +62,9 @@ def _shifts(top: int, lowest: int) -> np.ndarray:
 
 
 def across_blocks(operands: Operands, block: int) -> Operands:
-    """The first term in one block, and the others in the next."""
-    gap = [1] * (block - 1)
+    """The last term in the next block, after the others."""
+    last = len(operands[1]) - 1
+    gap = np.full(max(block - last, 0), last)
     return np.insert(operands[0], gap, 0, axis=1), np.insert(operands[1], gap, 0, axis=0)
 
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fakelowp.backends import Backend
+from fakelowp.graph import Graph, Tensors
 from fakelowp.operators import PRODUCTS
 from fakelowp.probing import experiments, moves
 from fakelowp.probing.devices import compiled, operator_graph, with_constants
 from fakelowp.probing.evidence import Guess, Run
-from fakelowp.probing.search import Search, Tier
+from fakelowp.probing.search import Tier
 from fakelowp.probing.trees import IN_INDEX_ORDER
 from fakelowp.profiles import KNOBS, Format
 from fakelowp.profiles.formats import FP32, FP64
@@ -29,6 +30,7 @@ class Layer(NamedTuple):
     recipes: tuple[str, ...] = ()
     variants: tuple[dict[str, Any], ...] = ({},)  # of the attributes
     terms: int = 0  # in each sum
+    long: Shape = ()  # an input with more terms than a narrow format can count
 
 
 _ROWS, _WINDOW = (64, 70), {"kernel_shape": (3, 3), "pads": (1, 1, 1, 1)}
@@ -37,8 +39,8 @@ LAYERS = {
     "Gemm": Layer(((32, 21), (21, 16), (16,)), ("bias",), ({}, {"alpha": 1.3, "beta": 0.7}), 21),
     "Conv": Layer(((2, 5, 6, 6), (8, 5, 3, 3), (8,)), ("bias", "conv_order", "padding"), (_WINDOW,), 45),
     "ReduceSum": Layer((_ROWS,), terms=70),
-    "ReduceMean": Layer((_ROWS,), terms=70),
-    "GlobalAveragePool": Layer(((8, 8, 7, 10),), terms=70),
+    "ReduceMean": Layer((_ROWS,), terms=70, long=(16, 2051)),
+    "GlobalAveragePool": Layer(((8, 8, 7, 10),), terms=70, long=(2, 8, 1, 2051)),
     "AveragePool": Layer(((2, 8, 7, 7),), (), (_WINDOW,), 9),
     "MaxPool": Layer(((2, 8, 7, 7),), ("maximum",), (_WINDOW,)),
     "BatchNormalization": Layer(((2, 64, 4, 4), *[(64,)] * 4), ("batch_norm",)),
@@ -50,25 +52,29 @@ LAYERS = {
 
 def record(
     backend: Backend, dtype: np.dtype, operator: str, layer: Layer, format: Format, rng: np.random.Generator
-) -> Search:
-    """A search over the backend's results on values of every kind."""
-    search, cost = Search(rng, EFFORT), 1.5 + layer.terms * 0.05
-    with np.errstate(all="ignore"):
-        inputs = [
-            {f"x{position}": array.astype(dtype) for position, array in enumerate(arrays)}
-            for arrays in _inputs(layer, format, dtype, rng)
-        ]
-    if operator == "BatchNormalization":
-        inputs = [feeds | {"x4": np.abs(feeds["x4"])} for feeds in inputs]
-    for attributes in layer.variants:
-        graph = operator_graph(operator, inputs[0], **attributes)
+) -> list[Run]:
+    """The backend's results on values of every kind."""
+
+    @np.errstate(all="ignore")
+    def fed(arrays: Sequence[np.ndarray]) -> Tensors:
+        feeds = {f"x{position}": array.astype(dtype) for position, array in enumerate(arrays)}
+        return feeds | {"x4": np.abs(feeds["x4"])} if operator == "BatchNormalization" else feeds
+
+    def runs(graph: Graph, inputs: Sequence[Tensors], terms: int) -> list[Run]:
         program = compiled(backend, graph)
-        search.add(*(Run(graph, feeds, program(feeds)["y"], cost) for feeds in inputs))
+        return [Run(graph, feeds, program(feeds)["y"], 1.5 + terms * 0.05) for feeds in inputs]
+
+    inputs, recorded = list(map(fed, _inputs(layer, format, dtype, rng))), []
+    graphs = [operator_graph(operator, inputs[0], **attributes) for attributes in layer.variants]
+    for graph in graphs:
+        recorded += runs(graph, inputs, layer.terms)
     if operator in PRODUCTS:  # whose weights may be clipped when they are loaded
-        (name, x), *weights = inputs[-1].items()
-        graph = with_constants(graph, dict(weights))
-        search.add(Run(graph, {name: x}, compiled(backend, graph)({name: x})["y"], cost))
-    return search
+        first, *weights = inputs[-1].items()
+        recorded += runs(with_constants(graphs[0], dict(weights)), [dict([first])], layer.terms)
+    if layer.long:
+        feeds = fed([rng.standard_normal(layer.long)])
+        recorded += runs(operator_graph(operator, feeds), [feeds], layer.long[-1])
+    return recorded
 
 
 def _inputs(

@@ -124,6 +124,15 @@ def tensor_core(guess: Guess) -> Iterator[Guess]:
         yield from grid(accumulator_rounding=FAMILIES["rounding"])
 
 
+def tensor_core_pairs(guess: Guess) -> Iterator[Guess]:
+    """Keeping few bits can pass for rounding the result, and hides how the accumulator rounds."""
+    if guess.get("alignment_bits"):
+        modes = FAMILIES["rounding"]
+        yield from grid(kept_bits=KNOBS["kept_bits"].values[::-1], accumulator_rounding=modes)
+        for mode, change in product(modes, grid(kept_bits=[None], accumulator_rounding=modes)):
+            yield {**with_results(guess, "rounding", mode), **change, ROUNDED: True}
+
+
 def least_exponent(guess: Guess) -> Iterator[Guess]:
     """A tensor core's floor on exponents shows only near the bottom of the accumulator's range."""
     if guess.get("alignment_bits"):

@@ -4,18 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fakelowp.arrays import matmul
-from fakelowp.backends.builtin import Emulator
 from fakelowp.errors import Error
-from fakelowp.graph.model import single_node
 from fakelowp.probing import experiments, moves
 from fakelowp.probing.consistency import inconsistency
 from fakelowp.probing.devices import Device
-from fakelowp.probing.evidence import ROUNDED, Guess, Products, arithmetic_of, differing, knobs_of
+from fakelowp.probing.evidence import ROUNDED, Guess, Products, arithmetic_of, differing
+from fakelowp.probing.long_sums import fitted_to_long_sums
 from fakelowp.probing.order import OrderFound, find_order
-from fakelowp.probing.search import Search, Tier
+from fakelowp.probing.search import Search, Tier, without_defaults
+from fakelowp.probing.trees import IN_INDEX_ORDER
 from fakelowp.probing.trial import Trial
-from fakelowp.profiles import Format, Profile
+from fakelowp.profiles import Format
 from fakelowp.profiles.formats import FP16, FP32
 from fakelowp.strategies import REGIMES
 
@@ -31,14 +30,14 @@ def outline(device: Device, rng: np.random.Generator) -> tuple[Search, Guess]:
     """A first guess, which has the format. It comes from sums of one term, which have no order."""
     if not np.array_equal(device(np.eye(2)[::-1], np.array([[1, 0], [-2, 1]])), [[-2, 1], [1, 0]]):
         raise Error("it does not multiply matrices: even a product of small whole numbers is wrong")
-    search = Search(rng, _EFFORT)
-    search.add(Products.measured(device, experiments.single_products(rng)))
+    search = Search(rng, _EFFORT, [Products.measured(device, experiments.single_products(rng))])
     return search, search.fit(_FIRST_GUESS, (moves.general, moves.formats_together))
 
 
 def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Trial]:
     search, guess = outline(device, rng)
     formats: tuple[Format, ...] = ()
+    long_sums_fit = True
     doubt = inconsistency(device, guess["format"], rng)
     for attempt in range(1, _ATTEMPTS + 1):
         # Directed inputs suit the formats that they were built for.
@@ -53,15 +52,20 @@ def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Tria
         if attempt < _ATTEMPTS and _ranges(formats) != _ranges(_formats(guess)):
             continue
         answer = search.tidied(guess, {})
+        if order.exact and not doubt:
+            fitted = fitted_to_long_sums(device, {**IN_INDEX_ORDER, **answer}, search, rng)
+            answer, long_sums_fit = without_defaults(fitted or answer), bool(fitted)
         trial, failed = _tested(device, answer, rng)
-        if not failed or doubt or search.misses(guess, 0):
+        if not failed or doubt or not long_sums_fit or search.misses(guess, 0):
             break
         search.add(*failed)
     if not trial.missed_regimes and search.misses(answer, 0):
         trial.doubts.append("some directed inputs give other results")
     trial.doubts += filter(None, (doubt, order.doubt))
-    if order.exact:
-        trial.remarks.append("no short sum loses a bit, so the order of summation did not show")
+    if not long_sums_fit:
+        trial.doubts.append("no order was found for sums long enough to outgrow the accumulator")
+    elif order.exact:
+        trial.remarks.append("no short sum loses a bit, so only what long sums show of the order is known")
     return answer, trial
 
 
@@ -77,7 +81,13 @@ def _ranges(formats: tuple[Format, ...]) -> tuple[Format, set[int]]:
 
 def _directed(device: Device, guess: Guess) -> Iterator[Products]:
     formats = _formats(guess)
-    yield Products.measured(device, *experiments.ladders(*formats))
+    ladders = experiments.ladders(*formats)
+    yield Products.measured(device, *ladders)
+    if guess["alignment_bits"]:  # which rounds only between blocks
+        highest = ladders[::2][-3:]
+        yield Products.measured(
+            device, *(experiments.across_blocks(each, guess["block"]) for each in highest)
+        )
     joining = experiments.barely_normal(*formats)
     yield Products.measured(device, experiments.across_blocks(joining, guess["block"] or 1))
 
@@ -101,6 +111,7 @@ def _tiers(order: OrderFound) -> list[Tier]:
     return [
         likely,
         moves.least_exponent,
+        moves.tensor_core_pairs,
         moves.single_sites,
         orders_with_products,
         moves.unnamed_formats,
@@ -111,17 +122,12 @@ def _tiers(order: OrderFound) -> list[Tier]:
 
 def _tested(device: Device, guess: Guess, rng: np.random.Generator) -> tuple[Trial, list[Products]]:
     """Runs fresh operands on the device and on the emulator. Also gives those on which they differ."""
-    profile, trial, failed = Profile("guess", knobs=knobs_of(guess)), Trial(), []
+    trial, failed = Trial(), []
     for sizes in _TO_TEST_ON:
         products = _random(device, guess["format"], rng, *sizes)
-        feeds = {"a": products.a[0], "b": products.b[0]}
-        if guess[ROUNDED]:
-            emulated = Emulator(profile).compile(single_node("MatMul", feeds))(feeds)["y"]
-        else:
-            emulated = matmul(feeds["a"], feeds["b"], profile=profile)
-        wrong = differing(emulated, products.results[0])
+        wrong = differing(products.emulated(guess), products.results[0])
         for regime, part in zip(REGIMES, np.split(wrong, len(REGIMES)), strict=True):
-            trial.count(part, regime, feeds["a"].shape, feeds["b"].shape)
+            trial.count(part, regime, products.a.shape[1:], products.b.shape[1:])
         if wrong.any():
             failed.append(products)
     return trial, failed

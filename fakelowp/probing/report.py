@@ -36,9 +36,9 @@ class Report:
         exact = [name for name, trial in self.trials.items() if trial.status == "exact"]
         parts = [f"Probed with {self.subject}"]
         if exact:
-            parts.append(f"Exact on {exact[0] if len(exact) == 1 else f'{len(exact)} operators and nets'}")
+            parts.append(f"Exact in {len(exact)} of {len(exact) + len(self.missed)} tests")
         if self.missed:
-            parts.append(f"Not modelled: {', '.join(self.missed)}")
+            parts.append(f"Not modelled: {'; '.join(self.missed)}")
         return ". ".join(parts) + "."
 
     @property
@@ -98,4 +98,4 @@ def _verdict(name: str, trial: Trial) -> str:
 def _comment(text: str, indent: str = "") -> list[str]:
     """A backend's message may hold characters that TOML allows in no comment."""
     plain = "".join(character if character.isprintable() else " " for character in text)
-    return textwrap.wrap(plain, _WIDTH, initial_indent=f"# {indent}", subsequent_indent=f"# {indent}  ")
+    return textwrap.wrap(plain, _WIDTH, initial_indent=f"# {indent}", subsequent_indent=f"# {indent}{indent}")

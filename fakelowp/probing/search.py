@@ -20,8 +20,9 @@ _DEFAULTS = Arithmetic()
 class Search:
     """`effort` limits all of its work together, in the units of `Evidence.cost`."""
 
-    def __init__(self, rng: np.random.Generator, effort: float) -> None:
+    def __init__(self, rng: np.random.Generator, effort: float, evidence: Iterable[Evidence]) -> None:
         self.evidence: list[Evidence] = []
+        self.add(*evidence)
         self._rng, self._effort = rng, effort
 
     def add(self, *evidence: Evidence) -> None:
@@ -94,22 +95,29 @@ class Search:
                 options = [{**guess, **with_results(guess, family, value)} for value in FAMILIES[family]]
                 fitting = [each for each in options if self.misses(each, fewest) <= fewest]
                 guess = min(fitting, key=lambda each: self._oddness(each, family), default=guess)
+        if guess.get("subnormals", "").startswith("flush_"):
+            signed = {**guess, "subnormals": "flush"}
+            guess = signed if self.misses(signed, fewest) <= fewest else guess
         for name in sorted(guess.keys() - {ROUNDED, "format"}, key=lambda name: (name in FAMILIES, name)):
             plainer = {**guess, name: base.get(name)}
             if _effect(plainer) == _effect(guess) or (
                 _is_valid(plainer) and self.misses(plainer, allowed) <= allowed
             ):
                 guess = plainer
-        return {
-            name: value
-            for name, value in guess.items()
-            if value is not None and (name in (ROUNDED, "format") or value != getattr(_DEFAULTS, name))
-        }
+        return without_defaults(guess)
 
     def _oddness(self, guess: Guess, family: str) -> tuple[bool, bool, int]:
         """Best fits whether or not results are rounded; next best rounds them as it does inputs."""
         either = ROUNDED not in guess or not self.misses({**guess, ROUNDED: not guess[ROUNDED]}, 0)
         return not either, bool(guess.get(f"input_{family}")), sum(bool(guess.get(s)) for s in SITES[family])
+
+
+def without_defaults(guess: Guess) -> Guess:
+    return {
+        name: value
+        for name, value in guess.items()
+        if value is not None and (name in (ROUNDED, "format") or value != getattr(_DEFAULTS, name))
+    }
 
 
 def _is_valid(guess: Guess) -> bool:

@@ -1,19 +1,23 @@
 """Probes a backend, operator by operator."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from textwrap import shorten
 
 import numpy as np
 
 from fakelowp.backends import Backend
 from fakelowp.errors import BackendFailure, Error, Unsupported
+from fakelowp.operators import PRODUCTS
 from fakelowp.probing import layers, moves
 from fakelowp.probing.devices import FLOAT32, compiled, device_of, operator_graph
 from fakelowp.probing.evidence import Guess, arithmetic_of, knobs_of
 from fakelowp.probing.order import find_order
 from fakelowp.probing.products import learn_product, outline
 from fakelowp.probing.report import Report
-from fakelowp.probing.testing import try_out
+from fakelowp.probing.search import Search
+from fakelowp.probing.testing import Tester, row_of
 from fakelowp.probing.trial import Trial
 from fakelowp.probing.unary import UNARY, learn_unary
 from fakelowp.profiles import KNOBS, Format, Profile, Table
@@ -39,57 +43,69 @@ class Survey:
         self._known_sums = [] if product.get("alignment_bits") else [_summing(product)]
         self._guesses: dict[str, Guess] = {"MatMul": self._product}
         self._tables: dict[tuple[Format, str], Table] = {}
-        self._trials = {"MatMul": trial}
+        self._trials = defaultdict(Trial, MatMul=trial)
 
     def report(self, operators: Sequence[str], progress: Callable[[str], object]) -> Report:
+        tester = Tester(self._backend, self._dtype, self._trials, self._rng)
         for operator in operators:
             progress(operator)
-            trial = self._trials.setdefault(operator, Trial())
+            trial = self._trials[operator]
             try:
-                self._learn(operator, trial)
+                self._learn(operator)
             except Unsupported:
                 trial.remarks.append("the backend does not support it")
             except BackendFailure as failure:
-                trial.doubts.append(f"the backend {failure.kind}: {failure}")
+                trial.remarks.append(f"the backend {failure.kind}: {shorten(str(failure), 100)}")
             else:
                 cases = _LAYER_CASES if operator in layers.LAYERS else _OTHER_CASES
-                try_out(self._backend, self._dtype, self._profile(), operator, cases, trial, self._rng)
-        return Report(self._profile(), self._trials, f"graphs of {self._dtype}")
+                tester.test(self._profile(), operator, cases)
+        return Report(self._profile(), dict(self._trials), f"graphs of {self._dtype}")
 
-    def _learn(self, operator: str, trial: Trial) -> None:
+    def _learn(self, operator: str) -> None:
         if operator in layers.LAYERS:
-            self._guesses[operator] = self._layer(operator, trial)
+            self._guesses[operator] = self._layer(operator)
         elif operator in UNARY:
+            trial = self._trials[operator]
             guess, table = learn_unary(self._backend, self._dtype, operator, self._base, trial, self._rng)
             self._guesses[operator] = guess
             if table:
                 self._tables[table.format, operator] = table
 
-    def _layer(self, operator: str, trial: Trial) -> Guess:
+    def _layer(self, operator: str) -> Guess:
         layer, format = layers.LAYERS[operator], self._base["format"]
-        search = layers.record(self._backend, self._dtype, operator, layer, format, self._rng)
-        base = start = self._product if operator in ("MatMul", "Gemm", "Conv") else self._base
-        sums = self._known_sums
-        if operator == "ReduceSum":
-            order = find_order(device_of(self._backend, self._dtype, operator), format, self._rng)
-            trial.doubts += filter(None, [order.doubt])
-            base = start = {**start, **order.changes[0], "alignment_bits": 0}
-            widths = moves.grid(accumulator=(format, FP32, FP64))
-            sums = [{**_summing(start), **each} for each in widths] + sums
+        runs = layers.record(self._backend, self._dtype, operator, layer, format, self._rng)
+        search = Search(
+            self._rng, layers.EFFORT, [run for run in runs if row_of(operator, run.graph) == operator]
+        )
+        start, sums = self._start(operator)
         tiers = layers.tiers(operator, layer, sums)
-        guess = search.fit(start, tiers)
+        guess = search.tidied(search.fit(start, tiers), start)
         if operator in ("Gemm", "Conv") and (misses := search.misses(guess)):  # it may have its own kernel
-            own, own_trial = learn_product(device_of(self._backend, self._dtype, operator), self._rng)
-            trial.doubts += own_trial.doubts
-            refitted = search.fit(knobs_of(own), tiers)
-            if search.misses(refitted, misses) < misses:
-                base, guess = knobs_of(own), refitted
-        guess = search.tidied(guess, base)
+            own, trial = learn_product(device_of(self._backend, self._dtype, operator), self._rng)
+            self._trials[operator].doubts += trial.doubts
+            search = Search(self._rng, layers.EFFORT, search.evidence)
+            refitted = search.tidied(search.fit(knobs_of(own), tiers), knobs_of(own))
+            guess = refitted if search.misses(refitted, misses) < misses else guess
+        if len(runs) > len(search.evidence):  # the other rows may settle a knob, but not spoil this one
+            search = Search(self._rng, layers.EFFORT, runs)
+            settled = search.fit(guess, tiers[:1])
+            guess = guess if search.misses(settled, 0) else settled
         if operator == "ReduceSum":
-            self._known_sums = [_summing(guess), *self._known_sums]
-        if search.misses(guess, 0):
-            trial.doubts.append("no knobs give its results on all directed inputs")
+            self._known_sums.insert(0, _summing(guess))
+        for row in sorted({row_of(operator, run.graph) for run in runs if run.wrong(guess).any()}):
+            self._trials[row].doubts.append("no knobs give its results on all directed inputs")
         return guess
+
+    def _start(self, operator: str) -> tuple[Guess, list[Guess]]:
+        """A first guess, and the ways of summing that are likeliest."""
+        if operator != "ReduceSum":
+            return self._product if operator in PRODUCTS else self._base, self._known_sums
+        format = self._base["format"]
+        order = find_order(device_of(self._backend, self._dtype, operator), format, self._rng)
+        self._trials[operator].doubts += filter(None, [order.doubt])
+        start = {**self._base, **order.changes[0], "alignment_bits": 0}
+        widths = moves.grid(accumulator=(format, FP32, FP64))
+        return start, [*({**_summing(start), **each} for each in widths), *self._known_sums]
 
     def _profile(self) -> Profile:
         base, operators = arithmetic_of(self._base), {}

@@ -33,7 +33,7 @@ def learn_unary(
     format, layer = base["format"], Layer(((512,),), _RECIPES.get(operator, ()))
     tiers = [layers.tiers(operator, layer, ())[0], moves.general_roundings]
     if format not in TABLE_FORMATS:
-        search = layers.record(backend, dtype, operator, layer, format, rng)
+        search = Search(rng, layers.EFFORT, layers.record(backend, dtype, operator, layer, format, rng))
         guess = search.tidied(search.fit(base, tiers), base)
         if search.misses(guess, 0):
             trial.doubts.append(f"no formula fits, and {format} has too many values for a table")
@@ -49,11 +49,11 @@ def learn_unary(
     def run(inputs: np.ndarray, results: np.ndarray) -> Run:
         return Run(operator_graph(operator, {"x": inputs}), {"x": inputs}, results, cost=1)
 
-    y, search = measured(), Search(rng, layers.EFFORT)
+    y = measured()
     if y.shape != x.shape:
         trial.doubts.append(f"its result has the shape {list(y.shape)}, for an input of {list(x.shape)}")
         return base, None
-    search.add(run(x[_SAMPLED], y[_SAMPLED]))
+    search = Search(rng, layers.EFFORT, [run(x[_SAMPLED], y[_SAMPLED])])
     guess = search.tidied(search.fit(base, tiers), base)
     if not (misses := int(run(x, y).wrong(guess).sum())):
         trial.remarks.append(f"the formula gives all {ENTRIES:,} measured results")
