@@ -18,7 +18,8 @@ def chain(unit: Unit, total: Array, terms: Array) -> Array:
     """Adds the terms to `total`, which is in the accumulator's format, one after another."""
     rounding = unit.arithmetic.for_sums
     native = numpy_type(rounding)
-    if native and np.array_equal(held := terms.astype(native, order="C", copy=False), terms, equal_nan=True):
+    held: Array = terms.astype(native, order="C", copy=False) if native else terms
+    if native and np.array_equal(held, terms, equal_nan=True):
         total = total.astype(native)  # the same additions, in a type that rounds by itself
         for term in held:
             total += term

@@ -27,13 +27,6 @@ from fakelowp.comparison.bound.sums import total
 # Libraries clamp the argument of an fp32 exponential to less than this.
 _EXP_RANGE = 128
 
-rule("Relu")(lambda claim, x: maximum(x, ZERO))
-rule("LeakyRelu")(lambda claim, x, alpha: prelu(claim, x, claim.scalar(alpha)))
-rule("Selu")(lambda claim, x, alpha, gamma: claim.step(claim.scalar(gamma) * elu(claim, x, alpha)))
-rule("HardSwish")(lambda claim, x: claim.step(x * hard_sigmoid(claim, x, 1 / 6, 0.5), 2))
-rule("Softsign")(lambda claim, x: claim.step(x / claim.step(ONE + abs(x)), 2))
-rule("Mish")(lambda claim, x: claim.step(x * claim.step(tanh(claim, softplus(claim, x)))))
-
 
 def _by_sign(x: Interval, below_zero: Interval) -> Interval:
     """`below_zero` where x is negative, and x elsewhere."""
@@ -95,6 +88,14 @@ def logit(claim: Claim, x: Interval, epsilon: float) -> Interval:
     c = minimum(maximum(x, claim.scalar(epsilon)), high)
     c = also(c, x.nan, high)
     return log(claim, claim.step(c / claim.step(ONE - c), 2))
+
+
+rule("Relu")(lambda claim, x: maximum(x, ZERO))
+rule("LeakyRelu")(lambda claim, x, alpha: prelu(claim, x, claim.scalar(alpha)))
+rule("Selu")(lambda claim, x, alpha, gamma: claim.step(claim.scalar(gamma) * elu(claim, x, alpha)))
+rule("HardSwish")(lambda claim, x: claim.step(x * hard_sigmoid(claim, x, 1 / 6, 0.5), 2))
+rule("Softsign")(lambda claim, x: claim.step(x / claim.step(ONE + abs(x)), 2))
+rule("Mish")(lambda claim, x: claim.step(x * claim.step(tanh(claim, softplus(claim, x)))))
 
 
 def below_peak(claim: Claim, x: Interval) -> tuple[Interval, Interval, Interval]:

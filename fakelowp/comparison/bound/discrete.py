@@ -6,6 +6,7 @@ Each function returns None where it can say nothing.
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from fakelowp.comparison.bound.intervals import ZERO, Array, Interval, also, between, choose, exactly
@@ -118,7 +119,7 @@ def to_integers(x: Interval, dtype: np.dtype) -> Interval:
     x = x.closed()
     if dtype.kind == "b":
         return between(~x.has_zero, x.nan | (x.most > 0))
-    limits = np.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)
     whole = between(np.trunc(x.lower), np.trunc(x.upper))
     undefined = x.nan | (whole.lower < limits.min) | (whole.upper > limits.max)
     return also(whole, undefined, between(-np.inf, np.inf))

@@ -111,14 +111,14 @@ def einstein_sum(claim: Claim, *operands: Interval, equation: str) -> Interval:
 @rule("Attention", arrays=(6,))
 def attention(
     claim: Claim,
-    *inputs: Interval | Array | None,
+    *inputs: Any,
     scale: float | None,
     softcap: float,
     qk_matmul_output_mode: int,
     softmax_precision: int | None,
     **arrangement: Any,
 ) -> tuple[Interval, ...]:
-    """A boolean mask arrives as an array."""
+    """The inputs are intervals, but for a boolean mask and the lengths."""
     by_field = [
         arrange_heads(
             *(x.closed().fields[i] if isinstance(x, Interval) else x for x in inputs), **arrangement

@@ -21,7 +21,7 @@ from fakelowp.comparison.bound.intervals import ANYTHING, Array, Interval, also,
 from fakelowp.comparison.bound.rules import AS_ARRAYS, RULES
 from fakelowp.comparison.bound.tables import table_range
 from fakelowp.errors import Unsupported
-from fakelowp.graph import Graph, Node, TensorType
+from fakelowp.graph import Graph, Node
 from fakelowp.graph.movement import MOVES
 from fakelowp.graph.precision import declared_format, made_dtype
 from fakelowp.graph.rewrites import rewrite
@@ -71,9 +71,9 @@ class _Propagation:
             if self._formats.get(name) and type.dtype is not None:
                 self._formats[name] = format_of(type.dtype) or self._formats[name]
         # An exact run checks the graph, and gives the shapes of results about which nothing is known.
-        self._types: dict[str, TensorType] = {}
+        self._types: dict[str, tuple[np.dtype, tuple[int, ...]]] = {}
         Exact().compile(graph)(
-            feeds, lambda node, name, array: self._types.update({name: TensorType.of(array)})
+            feeds, lambda node, name, array: self._types.update({name: (array.dtype, array.shape)})
         )
 
     def run(self, observed: Mapping[str, Array]) -> dict[str, Interval]:
@@ -115,8 +115,7 @@ class _Propagation:
         claim, made = self._claim(node, declared), made_dtype(node)
         target = formats[1] if node.op == "CastLike" else declared if made is None else format_of(made)
         for name in filter(None, node.outputs):
-            dtype = self._types[name].dtype
-            self._formats[name] = target if dtype is not None and format_of(dtype) else None
+            self._formats[name] = target if format_of(self._types[name][0]) else None
 
         computes = node.op in RULES and (bool(formats[0]) or node.op in OWN)
         kept = AS_ARRAYS[node.op] if computes else ()
@@ -162,14 +161,14 @@ class _Propagation:
             if target.dtype is not None and target.dtype.itemsize == 1 and node.attributes.get("saturate", 1):
                 rounding = replace(rounding, overflow="saturate")
             return Precision(rounding).storing(as_interval(value))
-        dtype = np.dtype(self._types[node.outputs[0]].dtype)
+        dtype, _ = self._types[node.outputs[0]]
         if not isinstance(value, Interval):
             return value.astype(dtype)
         whole = to_integers(value, dtype)
         return whole if (array := certain(whole)) is None else array.astype(dtype)
 
     def _anything(self, name: str) -> Interval:
-        shape = self._types[name].shape if name else ()
+        shape = self._types[name][1] if name else ()
         return ANYTHING.map(lambda field: np.full(shape, field))
 
 

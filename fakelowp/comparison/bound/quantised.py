@@ -75,7 +75,8 @@ def layer_norm_quantize(
 def int8_fc(
     claim: Claim, x: Interval, x_scale: Array, x_zero: Array, w: Interval, *rest: Any, engine: str
 ) -> Interval:
-    w_scale, w_zero, y_scale, y_zero, b, b_scale, b_zero = (*rest, None, None, None)[:7]
+    w_scale, w_zero, y_scale, y_zero, *bias = rest
+    b, b_scale, b_zero = (*bias, None, None, None)[:3]
     unit = _number(x_scale) * _number(w_scale)
     acc = dot(default_claim("MatMul", FP64), x - _number(x_zero), (w - _number(w_zero)).swapaxes(0, 1))
     if b is not None and b.dtype.kind not in "iu":

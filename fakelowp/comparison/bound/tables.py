@@ -12,7 +12,7 @@ from fakelowp.profiles.tables import ENTRIES
 @lru_cache(maxsize=4)
 def _extremes(table: Table) -> tuple[Array, Array]:
     """The inputs in order, and for each k the maxima of (-result, result, is NaN) over runs of 2**k."""
-    inputs = np.arange(ENTRIES, dtype=np.uint16).view(table.format.dtype).astype(np.float32)
+    inputs = np.arange(ENTRIES, dtype=np.uint16).view(np.dtype(table.format.dtype)).astype(np.float32)
     order = np.argsort(inputs)[: np.count_nonzero(~np.isnan(inputs))]
     results = table.values[order]
     runs = [np.stack([-results, results, np.isnan(results)])]

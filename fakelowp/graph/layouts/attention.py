@@ -85,7 +85,8 @@ def arrange_heads(
             bias = mask
     attended = allowed if bias is None else allowed & (bias != -np.inf)
     key, value = (np.repeat(each, heads // (k.shape[1] or 1), axis=1) for each in (k, v))
-    return Heads(q, key, value, k, v, bias, allowed, ~attended.any(axis=-1, keepdims=True), packed)
+    unattended = np.asarray(~attended.any(axis=-1, keepdims=True))
+    return Heads(q, key, value, k, v, bias, allowed, unattended, packed)
 
 
 def _unpacked(x: np.ndarray, heads: int | None) -> np.ndarray:

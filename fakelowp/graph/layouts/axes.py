@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 
 from fakelowp.errors import Error
+from fakelowp.graph.limits import checked_shape
 
 Shape = tuple[int, ...]
 
@@ -27,7 +28,7 @@ def axes_of(axes: Sequence[int] | np.ndarray, rank: int) -> list[int]:
 
 def broadcast_shape(*shapes: Shape) -> Shape:
     try:
-        return np.broadcast_shapes(*shapes)
+        return checked_shape(np.broadcast_shapes(*shapes))
     except ValueError:
         listed = " and ".join(str(list(shape)) for shape in shapes)
         raise Error(f"the shapes {listed} do not broadcast") from None

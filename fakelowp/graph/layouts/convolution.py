@@ -8,6 +8,7 @@ import numpy as np
 from fakelowp.errors import Error
 from fakelowp.graph.layouts.axes import Shape
 from fakelowp.graph.layouts.taps import spatial_sizes
+from fakelowp.graph.limits import checked_shape
 from fakelowp.graph.windows import Windows, place_windows
 
 Numbers = Sequence[int] | None
@@ -77,6 +78,6 @@ def transposed_as_conv(
 def _spread(x: np.ndarray, axis: int, places: np.ndarray, length: int) -> np.ndarray:
     """Puts the slices of `x` at `places` among zeros, and drops those that fall outside."""
     inside = (places >= 0) & (places < length)
-    spread = np.zeros((*x.shape[:axis], length, *x.shape[axis + 1 :]), x.dtype)
+    spread = np.zeros(checked_shape((*x.shape[:axis], length, *x.shape[axis + 1 :])), x.dtype)
     spread.swapaxes(0, axis)[places[inside]] = x.swapaxes(0, axis)[inside]
     return spread

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fakelowp.errors import Error
 from fakelowp.graph.layouts.axes import Shape, broadcast_shape, require_broadcast
+from fakelowp.graph.limits import checked_shape
 
 
 class MatMulShapes(NamedTuple):
@@ -22,7 +23,7 @@ def matmul_shapes(a: Shape, b: Shape) -> MatMulShapes:
         raise Error(f"the shapes {list(a)} and {list(b)} cannot be multiplied: {left[-1]} is not {right[-2]}")
     batch = broadcast_shape(left[:-2], right[:-2])
     result = (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
-    return MatMulShapes(left, right, (*batch, left[-2], right[-1]), result)
+    return MatMulShapes(left, right, checked_shape((*batch, left[-2], right[-1])), result)
 
 
 def gemm_shape(a: Shape, b: Shape, c: Shape | None, transA: int = 0, transB: int = 0) -> Shape:

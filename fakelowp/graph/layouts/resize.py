@@ -1,17 +1,16 @@
 """Resize as weighted taps along one axis at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import ceil, isfinite, prod
+from math import ceil, isfinite
 
 import numpy as np
 
 from fakelowp.errors import Error, unknown
 from fakelowp.graph.layouts.axes import Shape, axes_of
+from fakelowp.graph.limits import checked_shape
 
-MAX_ELEMENTS = 2**31
-
-_NEAREST = {
+_NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda source: np.ceil(source - 0.5),
     "round_prefer_ceil": lambda source: np.floor(source + 0.5),
     "floor": np.floor,
@@ -58,8 +57,7 @@ def resize_taps(
     chosen = axes_of(axes, len(shape)) if axes else list(range(len(shape)))
     targets = _targets([shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
     counts = dict(enumerate(shape)) | {axis: count for axis, (_, count) in zip(chosen, targets, strict=True)}
-    if prod(max(count, 1) for count in counts.values()) > MAX_ELEMENTS:
-        raise Error(f"a result of shape {list(counts.values())} has more than {MAX_ELEMENTS:,} elements")
+    checked_shape(counts.values())
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     regions = [(0.0, 1.0)] * len(chosen)
     if crops:

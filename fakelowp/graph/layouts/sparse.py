@@ -7,7 +7,7 @@ import numpy as np
 from fakelowp.errors import Error
 
 # A fused row is its codes, then a scale and a bias of this type.
-PARAMETER_TYPES = {8: np.dtype("<f4"), 4: np.dtype("<f2")}
+PARAMETER_TYPES: dict[int, np.dtype] = {8: np.dtype("<f4"), 4: np.dtype("<f2")}
 
 
 class FusedRows(NamedTuple):

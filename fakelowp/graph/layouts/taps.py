@@ -6,6 +6,7 @@ import numpy as np
 
 from fakelowp.errors import Error
 from fakelowp.graph.layouts.axes import Shape
+from fakelowp.graph.limits import checked_shape
 from fakelowp.graph.windows import Windows
 
 PADDING = -1
@@ -14,7 +15,7 @@ PADDING = -1
 def _coordinates(windows: Windows) -> list[np.ndarray]:
     """For each axis, input coordinates that broadcast to the shape kernel + counts."""
     rank = len(windows.kernel)
-    grid = np.indices((*windows.kernel, *windows.counts), sparse=True)
+    grid = np.indices(checked_shape((*windows.kernel, *windows.counts), "the table of windows"), sparse=True)
     return [
         grid[axis] * windows.dilations[axis] + grid[rank + axis] * windows.strides[axis] - before
         for axis, before in enumerate(windows.before)

@@ -1,5 +1,6 @@
 """A wrong answer fails, and a bound that is too wide does not pass."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -199,3 +200,9 @@ def test_a_custom_operator_has_no_bound():
     graph = Graph((Node("Mine", ("x",), ("y",), domain="custom"),), {"x": TensorType()}, ("y",))
     with pytest.raises(Unsupported, match="Mine"):
         judge(graph, {"x": half([1])}, {"y": half([1])})
+
+
+@pytest.mark.parametrize(("code", "dtype"), [(3, np.int8), (22, ml_dtypes.int4)])
+def test_a_cast_to_integers_is_free_only_out_of_range(code, dtype):
+    graph, feeds = one_node("Cast", [2.7, 2.7, 1000], to=code)
+    assert judge(graph, feeds, {"y": np.array([2, 3, 5], dtype)})["y"].ok.tolist() == [True, False, True]
