@@ -93,7 +93,7 @@ def _stashed(unit: Unit, x: Array, gamma: Array | None, beta: Array | None, epsi
     deviation = unit.sqrt(unit.add(var, epsilon))
     inverse = unit.div(1, deviation)
     y = _scaled_and_shifted(unit, R(unit.mul(centred, inverse)), gamma, None)
-    return Normalised(y if beta is None else R(unit.add(y, beta)), R(mean), R(deviation), R(inverse))
+    return Normalised(R(unit.add(y, 0 if beta is None else beta)), R(mean), R(deviation), R(inverse))
 
 
 def _nnpi(unit: Unit, x: Array, gamma: Array | None, beta: Array | None, epsilon: float) -> Normalised:

@@ -96,7 +96,7 @@ def _stashed(
     deviation = _deviation(s, variance, epsilon)
     inverse = s.kept("inverse_deviation", s.div(1, deviation))
     y = _affine(s, s.named("normalised", s.result(s.mul(centred, inverse))), gamma, None)
-    return Normalised(_affine(s, y, None, beta) if beta else y, *map(s.result, (mean, deviation, inverse)))
+    return Normalised(_affine(s, y, None, beta or ZERO), *map(s.result, (mean, deviation, inverse)))
 
 
 def _nnpi(
