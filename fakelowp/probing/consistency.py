@@ -9,13 +9,13 @@ from fakelowp.profiles import Format
 
 NONDETERMINISTIC = "it is nondeterministic: the same inputs gave different results"
 
-_TERMS, _HALF, _REPEATS = 70, 8, 3
+_HALF, _REPEATS = 8, 3
 
 
-def inconsistency(device: Device, format: Format, rng: np.random.Generator) -> str | None:
+def inconsistency(device: Device, format: Format, terms: int, rng: np.random.Generator) -> str | None:
     """What no profile can express, in words."""
-    shape = (_HALF, _TERMS)
-    a = np.vstack([experiments.giants_and_dust(rng, format, shape, _TERMS // 2), rng.standard_normal(shape)])
+    shape = (_HALF, terms)
+    a = np.vstack([experiments.giants_and_dust(rng, format, shape, terms // 2), rng.standard_normal(shape)])
     b = np.vstack([experiments.signs(rng, shape), rng.standard_normal(shape)]).T
     whole = device(a, b)
     if any(differing(device(a, b), whole).any() for _ in range(_REPEATS)):
@@ -31,5 +31,5 @@ def inconsistency(device: Device, format: Format, rng: np.random.Generator) -> s
         ).any(),
     }
     if shapes := [name for name, differs in changed.items() if differs]:
-        return f"it depends on shape: a dot product changes in a product with {' or with '.join(shapes)}"
+        return f"it depends on shape: a sum of {terms} terms changes in a product with {' or with '.join(shapes)}"
     return None

@@ -16,7 +16,7 @@ from fakelowp.probing.search import Search
 from fakelowp.profiles import KNOBS
 from fakelowp.profiles.formats import BF16, FP16, FP32, FP64
 
-_TERMS, _ROWS, _COLUMNS = (200, 700), 24, 8
+_TERMS, _ROWS, _COLUMNS = (330, 700), 24, 8
 _EFFORT = 5000
 
 

@@ -20,6 +20,8 @@ from fakelowp.strategies import REGIMES
 
 _EFFORT = 5000
 _ATTEMPTS = 3
+_SHORT, _LONG = 70, 1100
+_CACHE_BLOCK = 300  # a longer block is likely to be a library's tile, which changes with the shape
 _FIRST_GUESS = {"format": FP16, "accumulator": FP32, ROUNDED: True}
 # Terms, and then rows and columns for each regime.
 _TO_LEARN_FROM = ((2, 6, 3), (5, 6, 3), (19, 4, 2))
@@ -38,7 +40,7 @@ def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Tria
     search, guess = outline(device, rng)
     formats: tuple[Format, ...] = ()
     long_sums_fit = True
-    doubt = inconsistency(device, guess["format"], rng)
+    doubt = inconsistency(device, guess["format"], _SHORT, rng)
     for attempt in range(1, _ATTEMPTS + 1):
         # Directed inputs suit the formats that they were built for.
         if formats != _formats(guess):
@@ -59,6 +61,8 @@ def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Tria
         if not failed or doubt or not long_sums_fit or search.misses(guess, 0):
             break
         search.add(*failed)
+    if not doubt and (failed or answer.get("block", 0) > _CACHE_BLOCK):
+        doubt = inconsistency(device, answer["format"], _LONG, rng)
     if not trial.missed_regimes and search.misses(answer, 0):
         trial.doubts.append("some directed inputs give other results")
     trial.doubts += filter(None, (doubt, order.doubt))

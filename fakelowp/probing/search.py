@@ -8,6 +8,7 @@ import numpy as np
 from fakelowp.probing.evidence import ROUNDED, Evidence, Guess, arithmetic_of
 from fakelowp.probing.moves import FAMILIES, SITES, with_results
 from fakelowp.profiles import Arithmetic
+from fakelowp.profiles.formats import FP32, FP64
 
 # The changes that are worth trying from a guess.
 Tier = Callable[[Guess], Iterable[Guess]]
@@ -87,6 +88,8 @@ class Search:
 
     def tidied(self, guess: Guess, base: Guess) -> Guess:
         """The guess without the knobs that the evidence does not call for, where it differs from `base`."""
+        if guess.get("accumulator") == FP64 and self.misses(guess, 0):
+            guess = {**guess, "accumulator": FP32}  # fp64 is merely the closest to any unknown order
         fewest = self.misses(guess)
         # Where nothing fits, a knob that gains little is likely to have fitted noise.
         allowed = fewest + fewest // 10

@@ -1,0 +1,107 @@
+"""Probing plain functions. scripts/benchmark-probe does the same for hundreds of profiles."""
+
+import numpy as np
+import pytest
+
+import fakelowp
+from fakelowp.probing import investigate
+from fakelowp.profiles import load_profile
+from fakelowp.profiles.loading import split_options
+from tests.probing.hidden import as_function, missed_regimes, random_profile
+
+
+@pytest.mark.parametrize("index", range(6))
+def test_a_random_profile_is_recovered(index):
+    hidden, rounded = random_profile(0, 4 + index), index % 2 == 1
+    assert not missed_regimes(hidden, fakelowp.probe(as_function(hidden, rounded)), rounded)
+
+
+@pytest.mark.parametrize(
+    ("knobs", "rounded"),
+    [
+        ("accumulator=fp32,block=255,lanes=31,lane_fold=halves", True),
+        ("accumulator=fp32,block=1500", False),
+        ("fma=false,rounding=up,split=7,order=pairwise", False),
+        ("input_subnormals=flush,fma=false,product_rounding=down,accumulator_overflow=saturate", True),
+        ("block=40,block_subnormals=flush", False),
+        ("format=e4m3,fma=false,accumulator=fp32,block=33", False),
+    ],
+)
+def test_the_very_knobs_are_found(knobs, rounded):
+    hidden = load_profile("fp16,steps=wide,bias=last,fma=true").with_knobs(**split_options(f",{knobs}")[1])
+    found = fakelowp.probe(as_function(hidden, rounded))
+    assert found.arithmetic("MatMul") == hidden.arithmetic("MatMul")
+
+
+@pytest.mark.parametrize(
+    ("hidden", "rounded"),
+    [
+        ("v100,accumulator=fp16", False),
+        ("a100,format=tf32", True),
+        ("h100,format=e5m2", True),
+        ("b200", False),
+    ],
+)
+def test_a_tensor_core_is_recovered(hidden, rounded):
+    found = fakelowp.probe(as_function(hidden, rounded))
+    actual, expected = (each.arithmetic("MatMul") for each in (found, load_profile(hidden)))
+    for name in ("block", "alignment_bits", "kept_bits", "for_sums"):
+        assert getattr(actual, name) == getattr(expected, name)
+    assert not missed_regimes(hidden, found, rounded)
+
+
+def half_loop(a, b):
+    """Written without fakelowp, and returns float16."""
+    a, b = a.astype(np.float16), b.astype(np.float16)
+    return sum((a[:, [k]] * b[k] for k in range(len(b))), np.zeros((len(a), b.shape[1]), np.float16))
+
+
+def test_the_profile_is_written_with_comments_and_runs(tmp_path):
+    path = tmp_path / "loop.toml"
+    found = fakelowp.probe(half_loop, output=path)
+    assert found == load_profile(path)
+    assert "# MatMul: exact, 100% of" in path.read_text()
+    assert "by 1030x" in path.read_text()
+    a, b = np.random.default_rng(0).standard_normal((2, 40, 40))
+    assert np.array_equal(fakelowp.matmul(a, b, profile=f"emulator:{path}"), half_loop(a, b))
+
+
+def in_fp32(a, b):
+    return fakelowp.matmul(a, b, profile="fp16-acc32")
+
+
+NOISE = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda a, b: in_fp32(a[:, (order := NOISE.permutation(len(b)))], b[order]), "nondeterministic"),
+        (lambda a, b: in_fp32(a, b) if len(a) > 1 else half_loop(a, b), "depends on shape"),
+        (as_function("fp16,rounding=stochastic", False), "depends on position"),
+        (lambda a, b: in_fp32(a[:, ::-1], b[::-1]), "none that a profile can express"),
+    ],
+    ids=["shuffled", "by shape", "stochastic", "backwards"],
+)
+def test_what_no_profile_expresses_is_reported(function, words, tmp_path):
+    with pytest.warns(UserWarning, match=words):
+        found = fakelowp.probe(function, output=tmp_path / "odd.toml")
+    assert "Not modelled: MatMul" in found.description
+    assert "MatMul: NOT MODELLED" in (tmp_path / "odd.toml").read_text()
+    assert found.format.name == "fp16"
+
+
+@pytest.mark.parametrize(
+    ("subject", "message"),
+    [
+        (3, "not int"),
+        ("tmv", "did you mean 'tvm'"),
+        (lambda a: a, "raised TypeError"),
+        (lambda a, b: a * b, "does not multiply matrices"),
+        (lambda a, b: (a @ b).ravel(), "cannot have the shape"),
+        (lambda a, b: None, "the product"),
+    ],
+)
+def test_bad_subjects_are_refused(subject, message):
+    with pytest.raises(fakelowp.Error, match=message):
+        investigate(subject)
