@@ -39,7 +39,7 @@ def explain(
         sentence = f"The emulator gives these outputs under {base.name} as it stands."
         return Explanation(sentence, base, {f"profile={base.name}": base}, tried=1)
     matches = search.smallest()
-    patterns = [] if matches else describe(runs, search.runner.program(base), base.format)
+    patterns = [] if matches else describe(search.sample, search.runner.program(base), base.format)
     sentence = _matched(matches, search) if matches else _unmatched(patterns, search)
     profiles = {label(changes): applied(changes, base) for changes in matches}
     return Explanation(sentence, base, profiles, patterns, search.tried, search.complete)
@@ -59,14 +59,13 @@ def _matched(matches: list[Changes], search: Search) -> str:
 def _unmatched(patterns: list[str], search: Search) -> str:
     if search.complete:
         parts = [f"No change of one or two settings of {search.base.name} gives these outputs."]
+        parts.append("That points to a fault in logic, or to arithmetic that is far from this profile.")
     else:
         parts = [f"None of the {search.tried:,} likeliest changes to {search.base.name} gives these outputs."]
     if closest := search.closest():
         changes, count = closest
-        further = f"{count} of {len(search.runs) - 1} further inputs"
+        further = f"{count} of {len(search.sample) - 1} further inputs"
         parts.append(f"The closest, {label(changes)}, gives this case but only {further}.")
-    elif search.complete:
-        parts.append("That points to a fault in logic, or to arithmetic that is far from this profile.")
     if patterns:
         parts.append(f"Pattern: {'; '.join(patterns)}.")
     return " ".join(parts)

@@ -1,5 +1,6 @@
 """Recorded runs of a graph, and whether a profile reproduces them."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -16,6 +17,7 @@ from fakelowp.profiles import Profile
 
 _MOST_ELEMENTS_FOR_REFERENCE = 2**16
 _SECONDS_TO_COMPILE = 0.03
+_SECONDS_TO_DESCRIBE = 0.6
 
 Program = Callable[[Tensors], Tensors | None]
 
@@ -36,11 +38,14 @@ class Runner:
         self.graph = graph
         size = sum(array.size for array in (*feeds.values(), *graph.constants.values()))
         self._by_reference = size <= _MOST_ELEMENTS_FOR_REFERENCE
+        seconds = math.inf
         if self._by_reference:
-            program = self.program(base)
             start = time.process_time()
-            program(feeds)
-            self._by_reference = time.process_time() - start < _SECONDS_TO_COMPILE
+            self.program(base)(feeds)
+            seconds = time.process_time() - start
+            self._by_reference = seconds < _SECONDS_TO_COMPILE
+        # How many runs are cheap enough to describe a failure by, once the search has had its time.
+        self.affordable = int(_SECONDS_TO_DESCRIBE / max(seconds, 1e-6)) if self._by_reference else None
 
     def program(self, profile: Profile, emulated: bool = False) -> Program:
         """It gives None where the profile is impossible, or cannot run the graph."""

@@ -64,9 +64,11 @@ def _regularities(got: np.ndarray, right: np.ndarray, format: Format) -> Iterato
         found[-1] += f" (leaving aside errors of up to {_NOISE_ULPS} ULP)"
     if len(wrong) > _CONVINCING and not differs[1:].any():
         found.append(f"is right on all {len(wrong) - 1} unlike inputs, so it takes these particular values")
-    yield from found or [
-        f"is wrong in {differs[0].sum():,} of {differs[0].size:,} elements, in no clear pattern"
-    ]
+    if not found:
+        others = differs[1:].any(axis=tuple(range(1, differs.ndim)))
+        elsewhere = f", and on {others.sum()} of {len(others)} unlike inputs" if len(others) else ""
+        found = [f"is wrong in {differs[0].sum():,} of {differs[0].size:,} scattered elements{elsewhere}"]
+    yield from found
 
 
 def _close(got: np.ndarray, right: np.ndarray, format: Format) -> np.ndarray:

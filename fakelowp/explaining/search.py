@@ -12,7 +12,7 @@ from fakelowp.profiles import Profile
 
 _RUNS_TO_RANK_BY = 8
 _LEADS = 4
-_CLOSEST_TO_WEIGH = 8
+_CLOSEST_TO_WEIGH = 4
 
 
 class Search:
@@ -26,6 +26,7 @@ class Search:
     ) -> None:
         self.base, self.runs = base, runs
         self.runner = Runner(graph, runs[0].feeds, base)
+        self.sample = runs[: self.runner.affordable]
         self.tried = 0
         self.complete = True
         self._thorough = thorough
@@ -43,7 +44,8 @@ class Search:
         for position, run in enumerate(self._hardest_first):
             if not reproduces(program, run):
                 self._hardest_first.insert(0, self._hardest_first.pop(position))
-                self._fitting_the_case.append(changes)
+                if len(changes) == 1 and changes[0].usual:
+                    self._fitting_the_case.append(changes)
                 return False
         return reproduces(self.runner.program(profile, emulated=True), self.runs[0])
 
@@ -56,10 +58,13 @@ class Search:
         return []
 
     def closest(self) -> tuple[Changes, int] | None:
-        """What reproduces the case and most of the other runs, if that is more than the base does."""
-        best, most = None, max(count_reproduced(self._program(()), self.runs[1:]), len(self.runs) * 4 // 5)
+        """A single change that reproduces the case and most other runs, and more than the base does."""
+        best, most = (
+            None,
+            max(count_reproduced(self._program(()), self.sample[1:]), len(self.sample) * 4 // 5),
+        )
         for changes in self._fitting_the_case[:_CLOSEST_TO_WEIGH]:
-            if changes and (count := count_reproduced(self._program(changes), self.runs[1:])) > most:
+            if (count := count_reproduced(self._program(changes), self.sample[1:])) > most:
                 best, most = changes, count
         return (best, most) if best else None
 

@@ -6,7 +6,7 @@ import sys
 
 USER_TEST = """
 import numpy as np
-from hypothesis import given, settings, strategies as st
+from hypothesis import Phase, given, settings, strategies as st
 from onnx import parser
 
 import fakelowp
@@ -17,7 +17,7 @@ square (float[N] x) => (float[N] y) { y = Mul(x, x) }
 ''')
 
 
-@settings(deadline=200, max_examples=20, derandomize=True)
+@settings(deadline=200, max_examples=10, derandomize=True, phases=[Phase.generate, Phase.shrink])
 @given(st.integers(1, 40))
 def test_square(size):
     fakelowp.check(MODEL, {"x": np.full(size, 1e-3, np.float32)}, against="reference:nnpi")

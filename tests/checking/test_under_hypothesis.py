@@ -2,7 +2,7 @@ import time
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.errors import DeadlineExceeded, Flaky, Unsatisfiable
 
@@ -11,7 +11,7 @@ from fakelowp.dumps import read_dump
 from fakelowp.graph.model import single_node
 from tests.checking.cases import Device, matmul
 
-seeded = settings(derandomize=True, database=None, max_examples=30)
+seeded = settings(derandomize=True, database=None, max_examples=30, phases=[Phase.generate, Phase.shrink])
 
 
 def check_relu(size, device):
