@@ -30,6 +30,7 @@ def draw_tensors(types: Mapping[str, TensorType], seed: int) -> Tensors:
             raise Error(f"the model does not say what shape {name!r} has, so give its values with --inputs")
         sizes = [_size(size, axis, symbols) for axis, size in enumerate(type.shape)]
         shape, dtype = checked_shape(sizes, repr(name)), type.dtype or np.dtype(np.float32)
+        values: np.ndarray
         if format_of(dtype):
             values = rng.standard_normal(shape, np.float32)
         else:  # a mask of all zeros would leave nothing to attend to

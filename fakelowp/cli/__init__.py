@@ -42,7 +42,7 @@ class _LazyGroup(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Status 1 is kept for findings, so nothing else may end with it."""
+        """Bad input ends in one line, and not in status 1, which is kept for findings."""
         try:
             return super().invoke(ctx)
         except (Error, MemoryError) as error:

@@ -87,7 +87,7 @@ def _worst_elements(tensor: TensorComparison) -> list[str]:
     return _columns(rows)
 
 
-def _value_and_bits(tensor: TensorComparison, element: np.generic) -> tuple[str, str]:
+def _value_and_bits(tensor: TensorComparison, element: np.ndarray) -> tuple[str, str]:
     """The bits are those of the counted format, if the value is one of its own."""
     stored = np.array(element)
     text = str(element)

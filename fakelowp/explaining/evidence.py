@@ -88,14 +88,8 @@ def progress(before: Tensors | None, after: Tensors | None, recorded: Tensors) -
         for outputs in (before, after, recorded)
     )
     moved, should_move = ~identical(start, reached), ~identical(start, goal)
-    along = (reached > start) == (goal > start)
-    both = moved & should_move
-    gain = (
-        2 * np.count_nonzero(both & along)
-        - np.count_nonzero(both)
-        + np.count_nonzero(moved & identical(reached, goal))
-    )
-    return gain / max(np.count_nonzero(moved) * np.count_nonzero(should_move), 1) ** 0.5
+    signs = np.where((reached > start) == (goal > start), 1, -1) + identical(reached, goal)
+    return float(signs[moved & should_move].sum()) / math.sqrt(moved.sum() * should_move.sum() or 1)
 
 
 def count_reproduced(program: Program, runs: Sequence[Run]) -> int:

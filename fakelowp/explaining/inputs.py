@@ -26,7 +26,7 @@ _ALL_DATA = ("Pow", "BatchNormalization")
 
 def _varied(graph: Graph, tensors: Mapping[str, np.ndarray]) -> Tensors:
     """Those of the tensors that may have any value. Indices, sizes and scales may not."""
-    fixed, quantized = set(), set()
+    fixed, quantized = set[str](), set[str]()
     for node in graph.nodes:
         if node.op.startswith("Int8"):
             quantized.add(node.inputs[0])

@@ -19,7 +19,7 @@ _CONVINCING = 4  # the fewest elements that make a regularity worth naming
 def describe(runs: Sequence[Run], program: Program, format: Format) -> list[str]:
     """One phrase for each regularity. `program` gives the right outputs; `runs[0]` is the failing case."""
     independent = [runs[0], *(run for run in runs[1:] if not _resembles(run, runs[0]))]
-    pairs = [(run.outputs, right) for run in independent if (right := program(run.feeds)) is not None]
+    pairs = [(run.outputs, computed) for run in independent if (computed := program(run.feeds)) is not None]
     if not pairs:
         return []
     phrases = []
@@ -65,8 +65,8 @@ def _regularities(got: np.ndarray, right: np.ndarray, format: Format) -> Iterato
     if len(wrong) > _CONVINCING and not differs[1:].any():
         found.append(f"is right on all {len(wrong) - 1} unlike inputs, so it takes these particular values")
     if not found:
-        others = differs[1:].any(axis=tuple(range(1, differs.ndim)))
-        elsewhere = f", and on {others.sum()} of {len(others)} unlike inputs" if len(others) else ""
+        others = [bool(run.any()) for run in differs[1:]]
+        elsewhere = f", and on {sum(others)} of {len(others)} unlike inputs" if len(others) else ""
         found = [f"is wrong in {differs[0].sum():,} of {differs[0].size:,} scattered elements{elsewhere}"]
     yield from found
 
