@@ -168,7 +168,11 @@ def _non_finite(rng: np.random.Generator, shape: Shape, format: Format) -> np.nd
 
 def _every_pattern(rng: np.random.Generator, shape: Shape, format: Format) -> np.ndarray:
     sixteen_bits = FP16 if FP16.holds(format) else BF16
-    return np.resize(np.arange(PATTERNS, dtype=np.uint16), shape).view(sixteen_bits.dtype).astype(np.float64)
+    return (
+        np.resize(np.arange(PATTERNS, dtype=np.uint16), shape)
+        .view(np.dtype(sixteen_bits.dtype))
+        .astype(np.float64)
+    )
 
 
 class _Regime(NamedTuple):

@@ -17,6 +17,7 @@ _TRIES = 400
 _TRIES_ON_A_REAL_BACKEND = 80
 _TRIES_BY_VERDICT = {Verdict.CRASH: 30, Verdict.HANG: 4}
 _ORDINARY_DRAWS = 4
+_MOST_SETTINGS = 3
 
 
 def culprit_of(finding: Finding) -> str:
@@ -50,10 +51,10 @@ def shrunk(examples: Examples, case: Case, finding: Finding) -> tuple[Case, Find
 
 
 def signs_of(examples: Examples, case: Case, finding: Finding, dump: Dump, seen: list[str]) -> list[str]:
-    """The one setting that explains the failure. Failing that its symptoms, which any fault may share."""
+    """The settings that each explain the failure. Failing that its symptoms, which any fault may share."""
     # Which pairs of settings fit depends on how far the search got in its time.
-    if dump.matches and dump.matches[0].count("=") == 1:
-        return [dump.matches[0]]
+    if settings := [match for match in dump.matches[:_MOST_SETTINGS] if match.count("=") == 1]:
+        return settings
     signs = {*seen, symptom(finding)}
     if finding.verdict == Verdict.WRONG_ANSWER and LARGE_ERROR not in signs:
         # If these shapes go badly wrong on ordinary values too, special values are not the cause.

@@ -52,7 +52,7 @@ def add_known(path: Path, causes: Sequence[Cause]) -> None:
     """Appends entries, and leaves what is there, comments included."""
     parts = [decode_text(read_bytes(path, MAX_TOML_BYTES)) if path.exists() else f"version = {VERSION}"]
     for cause in causes:
-        for sign in cause.signs:
+        for sign in cause.labels:
             entry = Known(cause.pair, cause.culprit, sign, f"accepted on {date.today()}")
             parts.append(f"[[failure]]\n{tomli_w.dumps(asdict(entry))}")
     write_file(path, "\n\n".join(part.strip() for part in parts) + "\n")

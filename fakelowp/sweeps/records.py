@@ -90,7 +90,7 @@ class Cause:
     pair: str
     culprit: str  # the operator at fault, or several joined by "+" if none fails alone
     verdict: str
-    signs: list[str]  # the setting that explains it, or else its symptoms
+    signs: list[str]  # settings that each explain it, the likeliest first; or else its symptoms
     example: Example
     found_in: dict[str, int]  # how many of tonight's examples failed, for each operator swept
     first_night: int
@@ -99,6 +99,11 @@ class Cause:
     explanation: str = ""
     dump: str = ""  # a folder's name
     known: str = ""  # the reason that the file of known failures gives, if it covers this one
+
+    @property
+    def labels(self) -> list[str]:
+        """The signs by which to call it."""
+        return self.signs[:1] if any("=" in sign for sign in self.signs) else self.signs
 
 
 def encode(record: Any) -> str:

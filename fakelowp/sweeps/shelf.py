@@ -37,7 +37,7 @@ class Shelf:
     def put(self, night: int, cause: Cause, dump: Dump) -> Cause:
         """Call it within the transaction that stores the returned cause."""
         label = re.sub(r"[^A-Za-z0-9_]+", "-", cause.culprit)[:60]
-        identity = repr((cause.pair, cause.signs, cause.example, cause.shrunk)).encode()
+        identity = repr((cause.pair, cause.labels, cause.example, cause.shrunk)).encode()
         name = f"{label}-night{night}-{hashlib.sha256(identity).hexdigest()[:10]}"
         if not (self._folder / name).exists():  # as it does if a sweep died just after writing it
             try:

@@ -13,7 +13,8 @@ def same_cause(first: Cause, second: Cause) -> bool:
 
 def joined(first: Cause, second: Cause) -> Cause:
     """One cause with the better example of the two, in whichever order they come."""
-    best = min(first, second, key=_merit)
+    best, other = sorted((first, second), key=_merit)
+    shared = [sign for sign in best.signs if sign in other.signs]
     statuses = {first.status, second.status}
     # What was found again is not fixed, although its old example passes now.
     if statuses == {NEW, FIXED}:
@@ -22,7 +23,7 @@ def joined(first: Cause, second: Cause) -> Cause:
         status = next(status for status in (FLAKY, STILL_FAILING, NEW, FIXED) if status in statuses)
     return replace(
         best,
-        signs=sorted({*first.signs, *second.signs}),
+        signs=list(dict.fromkeys(shared + best.signs + other.signs)),
         found_in=summed(first.found_in, second.found_in),
         first_night=min(first.first_night, second.first_night),
         status=status,
@@ -37,7 +38,7 @@ def _merit(cause: Cause) -> tuple[object, ...]:
 
 def grouped(causes: Iterable[Cause]) -> list[Cause]:
     groups: list[Cause] = []
-    for cause in causes:
+    for cause in sorted(causes, key=_merit):
         related = [group for group in groups if same_cause(group, cause)]
         groups = [group for group in groups if not same_cause(group, cause)]
         for group in related:

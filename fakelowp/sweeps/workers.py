@@ -1,5 +1,6 @@
 """Runs tasks in this process, in local processes or on a Dask cluster, and outlives lost workers."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -125,6 +126,8 @@ class _Cluster:
             from distributed import Client, KilledWorker
         except ImportError:
             raise Error('--scheduler needs Dask: run `pip install "dask[distributed]"`') from None
+        for logger in ("distributed", "distributed.client"):  # which log a traceback for what we report
+            logging.getLogger(logger).setLevel(logging.CRITICAL)
         self.losses: tuple[type[BaseException], ...] = (KilledWorker, CancelledError)
         self._address, self._say = address, say
         try:

@@ -29,7 +29,12 @@ def sweep(*arguments, status):
 def findings(report):
     """All that must not depend on how a sweep was spread or interrupted."""
     failures = [
-        {**failure, "dump": failure["dump"].rpartition("/")[2], "explanation": None}
+        {
+            **failure,
+            "dump": failure["dump"].rpartition("/")[2],
+            "explanation": None,
+            "cause": failure["cause"][0],
+        }
         for failure in report["failures"]
     ]
     return {**report, "failures": failures, "resumed": None}

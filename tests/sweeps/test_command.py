@@ -32,7 +32,7 @@ def test_flushing_is_found_shrunk_explained_and_replayed_from_elsewhere(tmp_path
     backends = "--backend", "emulator:nnpi,subnormals=flush", "--against", "reference:nnpi"
     [failure] = sweep("SpatialBN", *backends, status=1)["failures"]
     assert (failure["op"], failure["status"]) == ("SpatialBN", "new")
-    assert failure["cause"] == ["subnormals=flush"]
+    assert failure["cause"][0] == "subnormals=flush"
     assert [str(path) for path in (tmp_path / "loose dumps").iterdir()] == [failure["dump"]]
     assert read_dump(Path(failure["dump"])).feeds["x"].size == 1
     (tmp_path / "elsewhere").mkdir()

@@ -48,7 +48,7 @@ def _matmul(s: Sketch, x: Tensor) -> Tensor:
 def _batch_matmul(s: Sketch) -> Tensor:
     *batch, rows, terms = s.shape((2, 3, 3, 3, 4), main=-1, empty=slice(None))
     columns = s.size("columns", most=130, beside=prod(batch) * rows * terms // 16)
-    operands = []
+    operands: list[Tensor] = []
     for label, shape in (("a", (rows, terms)), ("b", (terms, columns))):
         transposed = s.rarely(f"trans_{label}", 3)
         stored = (*batch, *(shape[::-1] if transposed else shape))

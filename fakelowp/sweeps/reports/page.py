@@ -23,7 +23,7 @@ _NIGHTS_SHOWN = 60
 
 class Bar(NamedTuple):
     label: str
-    count: int
+    examples: int
     height: float  # from 0 to 1
 
 

@@ -19,7 +19,7 @@ def verdict_counts(tally: Tally) -> str:
 
 
 def title(failure: Failure) -> str:
-    return f"{failure.cause.culprit}: {', '.join(failure.cause.signs)}"
+    return f"{failure.cause.culprit}: {', '.join(failure.cause.labels)}"
 
 
 def extent(failure: Failure) -> str:
