@@ -69,6 +69,9 @@ class Products:
 
     @np.errstate(all="ignore")
     def wrong(self, guess: Guess) -> np.ndarray:
+        if guess.get("lane_fold") == "sequential":  # one empty lane does what many do, and is quicker
+            size = guess.get("block") or -(-self.a.shape[-1] // (guess.get("split") or 1))
+            guess = {**guess, "lanes": min(guess.get("lanes") or 1, size + 1, self.a.shape[-1] + 1)}
         unit = Unit(arithmetic_of(guess), stream_of(0))
         sums = dot(unit, unit.input(self.a), unit.input(self.b))
         return differing(unit.result(sums) if guess[ROUNDED] else sums.astype(np.float32), self.results)

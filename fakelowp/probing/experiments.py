@@ -69,9 +69,10 @@ def across_blocks(operands: Operands, block: int) -> Operands:
 
 
 def barely_normal(format: Format, accumulator: Format) -> Operands:
-    """Two terms that are normal in the accumulator, and whose sum is not."""
+    """Two terms at the accumulator's least normal number. Their sum, or one of them, is below it."""
     place = max(accumulator.min_exponent, 2 * format.min_exponent) + 1
-    a = np.ldexp([(1, -0.75), (-1, 0.75), (0.75, -1), (0.75, -0.5), (np.nan, 1)], place - place // 2)
+    pairs = [(1, -0.75), (-1, 0.75), (0.75, -1), (0.75, -0.5), (0.25, 1), (1, 0.25), (np.nan, 1)]
+    a = np.ldexp(pairs, place - place // 2)
     return a, np.ldexp([(1, -1), (1, -1)], place // 2)
 
 

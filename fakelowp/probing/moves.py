@@ -80,6 +80,14 @@ def single_sites(guess: Guess) -> Iterator[Guess]:
     yield from grid(accumulator_subnormals=SUBNORMALS, block_subnormals=[_at(guess, "block_subnormals")])
 
 
+def one_site_apart(guess: Guess) -> Iterator[Guess]:
+    """A fresh start for a family, which leaves a wrong general knob and the exceptions that patch it."""
+    for family, values in FAMILIES.items():
+        for site in SITES[family]:
+            for change in grid(**{family: values, site: values}):
+                yield {**dict.fromkeys(SITES[family]), **change}
+
+
 def formats_together(guess: Guess) -> Iterator[Guess]:
     """Each of these can stand in for another on most inputs, so one change alone may not help."""
     yield from grid(accumulator=_ACCUMULATORS, fma=_EITHER, **{ROUNDED: _EITHER})

@@ -92,8 +92,8 @@ def _directed(device: Device, guess: Guess) -> Iterator[Products]:
         yield Products.measured(
             device, *(experiments.across_blocks(each, guess["block"]) for each in highest)
         )
-    joining = experiments.barely_normal(*formats)
-    yield Products.measured(device, experiments.across_blocks(joining, guess["block"] or 1))
+    joining = (experiments.barely_normal(formats[0], each) for each in formats)
+    yield Products.measured(device, *(experiments.across_blocks(each, guess["block"]) for each in joining))
 
 
 def _random(device: Device, format: Format, rng: np.random.Generator, *sizes: int) -> Products:
@@ -117,6 +117,7 @@ def _tiers(order: OrderFound) -> list[Tier]:
         moves.least_exponent,
         moves.tensor_core_pairs,
         moves.single_sites,
+        moves.one_site_apart,
         orders_with_products,
         moves.unnamed_formats,
         moves.formats_with_roundings,

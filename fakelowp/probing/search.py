@@ -78,7 +78,7 @@ class Search:
     def _promising(self, candidates: list[Guess], evidence: Evidence, wrong: np.ndarray) -> list[int]:
         """The candidates that seem to do better on this evidence, the best first."""
         sample, weights = evidence.sample(wrong, self._rng)
-        if len(candidates) * sample.cost > self._effort:
+        if len(candidates) * sample.cost > self._effort / 3:  # leaves some for the other tiers
             return []
         self._effort -= len(candidates) * sample.cost
         estimates = np.array([weights @ sample.wrong(candidate) for candidate in candidates])

@@ -15,7 +15,8 @@ from fakelowp.profiles.profile import MAX_TENSOR_CORE_BLOCK
 _FOLDS = ("neighbours", "halves", "sequential")
 # How a block is summed. A tensor core that aligns to enough bits never loses t within a block.
 NEIGHBOURS, HALVES, SEQUENTIAL, PAIRWISE, CORE, EXACT_CORE = range(6)
-_LANES = (*range(2, 65), 96, 128, 256, 512, 1024)
+_MANY = 64
+_LANES = (*range(2, _MANY + 1), 96, 128, 256, 512, 1024)
 _SPLITS = (*range(2, 65), 128, 256)
 _LIKELY_ALIGNMENT = {CORE: 24, EXACT_CORE: 25}
 _LANE_LEVEL, _BLOCK_LEVEL = 2**14, 2**15
@@ -35,8 +36,8 @@ def lengthened(orders: Orders, known: int, terms: int) -> Orders:
     """Adds the blocks that sums of `terms` can show and sums of `known` could not."""
     blocked = _with(orders[(orders["block"] == 0) & (orders["split"] == 1)], "block", range(known, terms))
     block, lanes, kind = blocked["block"], blocked["lanes"], blocked["kind"]
-    # Further empty lanes change nothing, unless they move the halves.
-    same = (lanes > block + 1) & ((kind != HALVES) | (block <= 2))
+    # More empty lanes change nothing, unless they move the halves or add +0 to the whole block.
+    same = (lanes > block + 1) & ((kind != HALVES) | (block <= 2)) & ((kind != NEIGHBOURS) | (lanes != _MANY))
     return np.concatenate([orders, blocked[~same & ((kind < CORE) | (block <= MAX_TENSOR_CORE_BLOCK))]])
 
 
@@ -83,7 +84,9 @@ def _halvings(lanes: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def as_changes(orders: Orders) -> list[Guess]:
-    """Each order as the knobs that give it."""
+    """Each order as the knobs that give it. Very many lanes are kept only if nothing else is left."""
+    usual = orders[(orders["lanes"] <= _MANY) & ((orders["block"] > 0) | (orders["kind"] < CORE))]
+    orders = usual if len(usual) else orders
     return [
         {
             "block": block,

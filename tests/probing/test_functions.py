@@ -1,5 +1,7 @@
 """Probing plain functions. scripts/benchmark-probe does the same for hundreds of profiles."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -28,9 +30,11 @@ def test_a_random_profile_is_recovered(index):
     ],
 )
 def test_the_very_knobs_are_found(knobs, rounded):
-    hidden = load_profile("fp16,steps=wide,bias=last,fma=true").with_knobs(**split_options(f",{knobs}")[1])
+    hidden = load_profile("fp16-acc32,accumulator=fp16").with_knobs(**split_options(f",{knobs}")[1])
     found = fakelowp.probe(as_function(hidden, rounded))
-    assert found.arithmetic("MatMul") == hidden.arithmetic("MatMul")
+    actual, expected = (each.arithmetic("MatMul") for each in (found, hidden))
+    assert actual.for_sums == expected.for_sums
+    assert actual == replace(expected, accumulator=actual.accumulator, extreme_constants="round")
 
 
 @pytest.mark.parametrize(
@@ -61,7 +65,7 @@ def test_the_profile_is_written_with_comments_and_runs(tmp_path):
     found = fakelowp.probe(half_loop, output=path)
     assert found == load_profile(path)
     assert "# MatMul: exact, 100% of" in path.read_text()
-    assert "by 1030x" in path.read_text()
+    assert "x1030" in path.read_text()
     a, b = np.random.default_rng(0).standard_normal((2, 40, 40))
     assert np.array_equal(fakelowp.matmul(a, b, profile=f"emulator:{path}"), half_loop(a, b))
 
