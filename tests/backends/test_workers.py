@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import fakelowp
 from fakelowp.backends import load_backend
 from fakelowp.backends.workers import channel
 from fakelowp.backends.workers.isolated import Isolated
@@ -72,6 +73,12 @@ def test_an_isolated_backend_gives_the_same_bits_from_several_threads():
     cases = [case_at(op, 1, i) for op in ("Conv", "Resize", "Int8FC", "Graph") for i in range(4)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda case: bits(isolated, case), cases)) == [bits(plain, c) for c in cases]
+
+
+def test_a_model_from_a_file_reaches_the_worker(faulty_plug_in, tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(single_node("Relu", FEEDS).to_onnx().SerializeToString())
+    assert fakelowp.run(path, FEEDS, "faulty")["y"].tolist() == [0, 2]
 
 
 @pytest.mark.parametrize(

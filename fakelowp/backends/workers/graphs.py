@@ -25,6 +25,7 @@ def graph_to_message(graph: Graph) -> Message:
     return _fields(graph) | {
         "nodes": list(map(_fields, graph.nodes)),
         "inputs": types_to_message(graph.inputs),
+        "sources": (),  # a worker has no use for the files that the graph came from
     }
 
 
