@@ -38,7 +38,9 @@ def command(
     loaded, second = load_profile(profile), None if fallback is None else load_backend(fallback)
     samples = load_samples(model, list(inputs), init_net)
     output = output or model.with_name(f"{model.stem}-mixed.onnx")
-    if output.is_dir() or (output.exists() and any(map(output.samefile, (model, *inputs)))):
+    if output.is_dir() or (
+        output.exists() and any(map(output.samefile, (model, *inputs, *samples[0].graph.sources)))
+    ):
         raise Error(f"{output} is a folder or one of the files to read; choose another --output")
     result = fix(samples, loaded, tolerance, second)
     names = output.with_suffix(".fp32.txt")

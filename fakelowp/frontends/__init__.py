@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fakelowp.errors import Error
-from fakelowp.frontends.feeds import as_array, by_name, check_sizes, checked_feeds, is_torch
+from fakelowp.frontends.feeds import by_name, check_sizes, checked_feeds, is_torch
 from fakelowp.graph import Graph, Tensors
 
 _CAFFE2_SUFFIXES = (".pb", ".pbtxt", ".prototxt", ".textproto", ".txt")
@@ -22,7 +22,9 @@ def load_model(model: Any, feeds: Any = None, init_net: Any = None) -> tuple[Gra
     if isinstance(model, str | os.PathLike):
         model = Path(model)
     if _is_caffe2(model):
-        graph, given = _from_caffe2(model, init_net, given)
+        from fakelowp.frontends.caffe2 import graph_from_nets
+
+        graph, given = graph_from_nets(model, init_net, given)
     elif init_net is not None:
         raise Error("only a Caffe2 net takes an init net")
     elif is_torch(model, "Module"):
@@ -40,7 +42,7 @@ def load_model(model: Any, feeds: Any = None, init_net: Any = None) -> tuple[Gra
 
 def _is_caffe2(model: Any) -> bool:
     if not isinstance(model, Path):
-        return type(model).__name__ == "NetDef"
+        return type(model).__name__ == "NetDef" or hasattr(model, "Proto")
     if model.suffix.lower() != ".pb" or not model.is_file():
         return model.suffix.lower() in _CAFFE2_SUFFIXES
     try:
@@ -48,17 +50,6 @@ def _is_caffe2(model: Any) -> bool:
             return file.read(1) != b"\x08"  # the tag of ir_version, with which an ONNX model starts
     except OSError as error:
         raise Error(f"cannot read {model}: {error.strerror}") from None
-
-
-def _from_caffe2(predict: Any, init: Any, given: dict[str, Any]) -> tuple[Graph, Tensors]:
-    from fakelowp.frontends.caffe2 import graph_from_nets, read_net
-
-    predict, init = (
-        read_net(Path(net)) if isinstance(net, str | os.PathLike) else net for net in (predict, init)
-    )
-    return graph_from_nets(
-        predict, init, {name: as_array(each, f"the input {name!r}") for name, each in given.items()}
-    )
 
 
 def _from_onnx(model: Any, given: dict[str, Any]) -> Graph:

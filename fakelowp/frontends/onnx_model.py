@@ -1,6 +1,7 @@
 """An ONNX model of any opset as a graph."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +30,11 @@ def read_onnx(path: Path, fed: Collection[str] = ()) -> Graph:
     except DecodeError:
         raise Error(f"{path} is not an ONNX model, or it is truncated or damaged") from None
     try:
-        return from_onnx(model, path.parent, fed)
+        graph = from_onnx(model, path.parent, fed)
     except Error as error:
         error.args = (f"{path}: {error}",)
         raise
+    return replace(graph, sources=(path, *graph.sources))
 
 
 def from_onnx(model: onnx.ModelProto, folder: Path | None = None, fed: Collection[str] = ()) -> Graph:
@@ -63,7 +65,15 @@ def from_onnx(model: onnx.ModelProto, folder: Path | None = None, fed: Collectio
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     mixed = {"true": True, "false": False}.get(metadata.get(MIXED_KEY, ""))
     name = text(model.graph.name) or "graph"
-    return Graph(tuple(with_unique_names(nodes)), inputs, outputs, constants, name, mixed)
+    return Graph(
+        tuple(with_unique_names(nodes)),
+        inputs,
+        outputs,
+        constants,
+        name,
+        mixed,
+        sources=tuple(read_tensor.bytes_read),
+    )
 
 
 def _opset(model: onnx.ModelProto) -> int:

@@ -32,7 +32,7 @@ class TensorReader:
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder and Path(folder).resolve()
-        self._bytes_read: Counter[Path] = Counter()
+        self.bytes_read: Counter[Path] = Counter()
 
     def __call__(self, tensor: onnx.TensorProto) -> np.ndarray:
         what = f"the tensor {tensor.name!r}"
@@ -68,8 +68,8 @@ class TensorReader:
                     f"{what} takes {size:,} bytes, and claims {length:,} from byte {offset:,} "
                     f"of {location!r}, which has {available:,}; is the file truncated?"
                 )
-            self._bytes_read[path] += length
-            if self._bytes_read[path] > _MAX_READS_OF_A_FILE * available + 2**20:
+            self.bytes_read[path] += length
+            if self.bytes_read[path] > _MAX_READS_OF_A_FILE * available + 2**20:
                 raise Error(f"the model reads {location!r} more than {_MAX_READS_OF_A_FILE} times over")
             with path.open("rb") as file:
                 file.seek(offset)

@@ -34,7 +34,7 @@ def schema_of(op: str, opset: int = NEWEST_OPSET) -> OpSchema | None:
 @cache
 def attribute_types(op: str, opset: int = NEWEST_OPSET) -> Mapping[str, int]:
     schema = schema_of(op, opset)
-    return {name: int(each.type) for name, each in schema.attributes.items()} if schema else {}
+    return {name: each.type.value for name, each in schema.attributes.items()} if schema else {}
 
 
 def tensor_proto(array: np.ndarray, name: str = "") -> onnx.TensorProto:

@@ -95,7 +95,7 @@ class Diagnosis:
                     yield self._overflow(step.name, float(np.abs(step.want[lost]).max()))
 
     def _underflow(self, step: str, values: np.ndarray, lost: np.ndarray) -> Event:
-        magnitude, count = float(np.abs(values[lost]).max()), np.count_nonzero(lost)
+        magnitude, count = float(np.abs(values[lost]).max()), int(np.count_nonzero(lost))
         which = (
             number(magnitude)
             if lost.size == 1

@@ -84,7 +84,7 @@ class _Search:
         self.true = [*map(wide.compile(unpinned), self._feeds)]
         self._errors: dict[frozenset[Node], float] = {}
         self._groups: list[list[Node]] = []
-        self._ruinous: set[str] = set()
+        self._ruinous: set[Node] = set()
         self._readers = defaultdict(list)
         for node in graph.nodes:
             for name in node.inputs:
@@ -147,7 +147,12 @@ class _Search:
     def grow(self, scan: Scan) -> list[Node] | None:
         """A set that works, with the nodes that are likeliest to be needed first."""
         self._groups = [self._group(finding, scan) for finding in scan.harmful]
-        self._ruinous = {each.node for each in scan.harmful if each.effect > 4 * self._tolerance}
+        self._ruinous = {
+            node
+            for finding, group in zip(scan.harmful, self._groups, strict=True)
+            if finding.event == "overflow" and finding.effect > 4 * self._tolerance
+            for node in group
+        }
         kept = dict.fromkeys(node for group in self._groups for node in group)
         own = {figures.name: figures.own_error for figures in scan.nodes}
         harmless = {finding.node for finding in scan.harmless if finding.together == 1}
@@ -183,11 +188,11 @@ class _Search:
         while size > 1:
             drop([extras[start : start + size] for start in range(0, len(extras), size)])
             extras, size = [node for node in extras if node in kept], size // 2
-        # In a large set, trials are not spent on nodes that scan has seen ruin the outputs on their own.
+        # In a large set, trials are not spent on nodes that handle a ruinous overflow: few can go.
         spared = self._ruinous if len(kept) > _SMALL_SET else set()
-        drop(group for group in reversed(self._groups) if spared.isdisjoint(node.name for node in group))
+        drop(group for group in reversed(self._groups) if spared.isdisjoint(group))
         while True:
             before = len(kept)
-            drop([[node] for node in reversed(kept) if node.name not in spared])
+            drop([[node] for node in reversed(kept) if node not in spared])
             if len(kept) == before:
                 return kept, all(frozenset(kept) - {node} in self._errors for node in kept)

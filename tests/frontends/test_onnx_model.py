@@ -159,6 +159,7 @@ def test_external_data(tmp_path):
     (tmp_path / "poids é").write_bytes(np.float32([9, 3, 4]).tobytes())
     path = save_external(tmp_path, "poids é", offset=4, length=8)
     assert run(path, ONES)["y"].tolist() == [-2, -3]
+    assert load_model(path)[0].sources == (path, tmp_path / "poids é")
     with pytest.raises(fakelowp.Error, match="give the model as a path"):
         run(onnx.load(path, load_external_data=False), ONES)
     with pytest.raises(fakelowp.Error, match="truncated"):

@@ -73,6 +73,8 @@ def test_onnx_node_cases_pass_on_both_engines():
     assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())
     covered = {node.op_type for case in passed for node in case.model.graph.node}
     assert BUILT_IN - covered == {*OWN}
-    if onnx.__version__ in (text := (ROOT / "docs/models.md").read_text()):
+    text = (ROOT / "docs/models.md").read_text()
+    assert {op for op in covered if not re.search(rf"\b{op}\b", text)} == set()
+    if onnx.__version__ in text:
         assert f"{len(passed):,} pass" in text
         assert f"other {len(refused)} " in text

@@ -1,8 +1,11 @@
+import re
+
 import numpy as np
 import pytest
 
 import fakelowp
 from fakelowp.frontends import load_model
+from tests.shared_material import ROOT
 
 torch = pytest.importorskip("torch")
 
@@ -55,6 +58,12 @@ def test_check_takes_a_half_module_and_one_tensor(tmp_path, monkeypatch):
     fakelowp.check(module, x, backend="emulator:fp16", against="reference:fp16")
     with pytest.raises(fakelowp.Mismatch):
         fakelowp.check(graph, feeds, backend="emulator:fp16,rounding=up", against="reference:fp16")
+
+
+def test_the_example_in_the_docs():
+    example = re.search(r"-->\n```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)[1]
+    torch.manual_seed(0)
+    exec(f"{example}\ntest_my_block()", {})
 
 
 def test_bad_feeds_are_explained():

@@ -19,7 +19,7 @@ def gather(x: np.ndarray, indices: np.ndarray, axis: int = 0) -> np.ndarray:
 def _along_axis(x: np.ndarray, indices: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
     if indices.ndim != x.ndim:
         raise Error("the data and the indices must have the same number of axes")
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     index[axis] = indices
     return tuple(index)
 
