@@ -33,7 +33,7 @@ def schema_of(op: str, opset: int = NEWEST_OPSET) -> OpSchema | None:
 
 @cache
 def attribute_types(op: str, opset: int = NEWEST_OPSET) -> Mapping[str, int]:
-    schema = schema_of(op, opset)
+    schema: Any = schema_of(op, opset)  # ONNX's stubs leave out that an attribute's type has a number
     return {name: each.type.value for name, each in schema.attributes.items()} if schema else {}
 
 
