@@ -24,16 +24,19 @@ class Known:
     cause: str = "*"
     reason: str = "no reason given"
 
-    def covers(self, cause: Cause) -> bool:
+    def covers(self, cause: Cause, signs: Sequence[str]) -> bool:
         return (
             fits(self.backend, cause.pair, cause.pair.partition(" vs ")[0])
             and fits(self.operator, cause.culprit, cause.example.operator)
-            and fits(self.cause, cause.verdict, *cause.signs)
+            and fits(self.cause, cause.verdict, *signs)
         )
 
 
 def marked(cause: Cause, known: Sequence[Known]) -> Cause:
-    return replace(cause, known=next((entry.reason for entry in known if entry.covers(cause)), ""))
+    """Settings are rival names for one fault, so any will do. Each symptom may be a fault of its own."""
+    needed = [cause.signs] if cause.is_explained else [[sign] for sign in cause.signs]
+    reasons = [next((entry.reason for entry in known if entry.covers(cause, signs)), "") for signs in needed]
+    return replace(cause, known=reasons[0] if reasons and all(reasons) else "")
 
 
 def read_known(path: Path) -> list[Known]:

@@ -101,9 +101,14 @@ class Cause:
     known: str = ""  # the reason that the file of known failures gives, if it covers this one
 
     @property
+    def is_explained(self) -> bool:
+        """Whether its signs are settings, not symptoms."""
+        return any("=" in sign for sign in self.signs)
+
+    @property
     def labels(self) -> list[str]:
         """The signs by which to call it."""
-        return self.signs[:1] if any("=" in sign for sign in self.signs) else self.signs
+        return self.signs[:1] if self.is_explained else self.signs
 
 
 def encode(record: Any) -> str:

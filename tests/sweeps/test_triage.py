@@ -1,10 +1,13 @@
 import itertools
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from fakelowp.sweeps.known import Known, marked
+from fakelowp.sweeps.records import Cause, Example
 from tests.sweeps.running import sweep
 
 
@@ -144,3 +147,12 @@ def test_a_known_failure_does_not_hide_a_second_one_in_its_operator(monkeypatch)
     monkeypatch.setattr("fakelowp.checking.diagnosis.QUICK_SECONDS", 0.05)
     Path("chip.toml").write_text('base = "fp16"\nsubnormals = "flush"\nrounding = "nearest_away"')
     assert sweep(*command, "--out", "out", status=1)["failures"][0]["status"] == "new"
+
+
+def test_a_known_symptom_does_not_cover_a_graver_one_beside_it():
+    example = Example(1, 1, "Add", 0, 0, "")
+    cause = Cause("device vs exact", "Add", "wrong answer", ["large error", "subnormals"], example, {}, 1)
+    assert not marked(cause, [Known(cause="subnormals")]).known
+    assert marked(cause, [Known(cause="subnormals"), Known(cause="large error")]).known
+    explained = replace(cause, signs=["subnormals=flush", "input_subnormals=flush"])
+    assert marked(explained, [Known(cause="input_subnormals=flush")]).known
