@@ -88,6 +88,9 @@ class NightRun:
         if remaining:
             self._progress.begin(phase, len(remaining))
         for done, (task, outcome) in enumerate(spread(remaining, self._workers), 1):
+            if not outcome.sightings:  # not marked as done, so that the old cause stays open
+                self._progress.say(f"an earlier failure stands, since {task} was unsupported or inconclusive")
+                continue
             with self._store.transaction():
                 self._store.mark_done(self.number, task.name)
                 for cause, dump in outcome.sightings:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -153,12 +154,10 @@ class Diagnose:
         cause, example = self.cause, self.cause.example
         examples = Examples(_prepare(self.setup), example.operator)
         case = examples.draw(example.seed, example.index)
-        failures = [
-            finding for _ in range(_reruns(cause)) if (finding := examples.examine(case)) and finding.failed
-        ]
-        if len(failures) < _reruns(cause):
-            status = FLAKY if failures or cause.status == NEW else FIXED
-            return Outcome([Sighting(replace(cause, status=status))])
+        findings = [examples.examine(case) for _ in range(_reruns(cause))]
+        failures = [finding for finding in findings if finding and finding.failed]
+        if len(failures) < len(findings):
+            return _with_status(cause, FLAKY if cause.status == NEW else _status(findings))
         case, finding = shrunk(examples, case, failures[0])
         dump = make_dump(finding, example.seed)
         nodes, elements = complexity(case)
@@ -187,14 +186,25 @@ class Replay:
 
     def __call__(self) -> Outcome:
         bench, dump = _prepare(self.setup), self.dump
-        failed = [
+        findings = [
             examine(
                 dump.graph, dump.feeds, bench.backend, bench.against, bench.criterion, dump.output_gradients
-            ).failed
+            )
             for _ in range(_reruns(self.cause))
         ]
-        status = STILL_FAILING if all(failed) else FLAKY if any(failed) else FIXED
-        return Outcome([Sighting(replace(self.cause, status=status))])
+        return _with_status(self.cause, _status(findings))
+
+
+def _status(findings: Sequence[Finding | None]) -> str | None:
+    """None if the runs of an old failure show nothing, as when the backend now declines it."""
+    failed = [bool(finding and finding.failed) for finding in findings]
+    if any(failed):
+        return STILL_FAILING if all(failed) else FLAKY
+    return FIXED if all(finding and localise(finding).ok for finding in findings) else None
+
+
+def _with_status(cause: Cause, status: str | None) -> Outcome:
+    return Outcome([Sighting(replace(cause, status=status))] if status else [])
 
 
 def _reruns(cause: Cause) -> int:

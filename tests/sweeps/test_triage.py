@@ -156,3 +156,15 @@ def test_a_known_symptom_does_not_cover_a_graver_one_beside_it():
     assert marked(cause, [Known(cause="subnormals"), Known(cause="large error")]).known
     explained = replace(cause, signs=["subnormals=flush", "input_subnormals=flush"])
     assert marked(explained, [Known(cause="input_subnormals=flush")]).known
+
+
+@pytest.mark.parametrize("dumps_are_lost", [False, True])
+def test_a_failure_is_not_fixed_by_being_refused(device, night, dumps_are_lost):
+    device.fault = off_by_far("Add")
+    night(status=1)
+    if dumps_are_lost:
+        shutil.rmtree("out/dumps")
+    device.refuses = ("Add",)
+    assert night(status=0) == {}
+    device.refuses = ()
+    assert night(status=1) == {"Add": "still failing"}
