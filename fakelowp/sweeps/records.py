@@ -70,6 +70,11 @@ class Tally:
     def failed(self) -> int:
         return self.examples - sum(map(self.count, (PASS, INCONCLUSIVE, UNSUPPORTED)))
 
+    @property
+    def is_futile(self) -> bool:
+        """Whether no value was judged. A pass with empty outputs is not among `errors`."""
+        return not self.failed and sum(self.errors.values()) <= self.count(INCONCLUSIVE)
+
 
 @dataclass(frozen=True, order=True)
 class Example:

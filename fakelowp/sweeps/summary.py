@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fakelowp.sweeps.records import FIXED, PASS, STATUSES, Cause, Night, Tally
+from fakelowp.sweeps.records import FIXED, INCONCLUSIVE, PASS, STATUSES, Cause, Night, Tally
 from fakelowp.sweeps.shelf import Shelf
 from fakelowp.sweeps.store import Store
 from fakelowp.sweeps.triage import grouped
@@ -69,9 +69,11 @@ class Summary:
         for pair, tally in self.pairs.items():
             if not tally.examples:
                 return f"the time ran out before any example ran on {pair}"
-            if not tally.count(PASS) and not tally.failed:
-                if tally.regimes:
+            if tally.is_futile:
+                if tally.count(INCONCLUSIVE):
                     return f"no example on {pair} was conclusive: the bound is too wide to mean anything"
+                if tally.count(PASS):
+                    return f"only examples with empty outputs ran on {pair}"
                 return f"no example ran on {pair}: {tally.refusal}"
         return ""
 

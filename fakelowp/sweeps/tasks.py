@@ -125,9 +125,11 @@ def _tally(case: Case, finding: Finding | None) -> Tally:
     if comparison is None:
         return Tally(verdicts, refusal=finding.headline if finding.verdict == Verdict.UNSUPPORTED else "")
     shapes = [array.shape for array in case.tensors.values()]
-    tally = Tally(verdicts, {case.regime: 1}, {size_class(shapes): 1}, {ULP_BINS[0]: 1})
+    tally = Tally(verdicts, {case.regime: 1}, {size_class(shapes): 1})
+    if finding.ok and not comparison.size:
+        return tally
     if comparison.criterion.kind == "exact" and not finding.failed:
-        return tally  # the figures would cost more than the example did
+        return replace(tally, errors={ULP_BINS[0]: 1})  # the figures would cost more than the example did
     bins = [name for name, count in comparison.ulp_histogram.items() if count]
     worst = ULP_BINS[-1] if comparison.max_ulp == math.inf else (bins or ULP_BINS[:1])[-1]
     return replace(

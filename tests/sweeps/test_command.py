@@ -85,8 +85,9 @@ def test_a_backend_that_ran_nothing_is_an_error_even_beside_one_that_passed(devi
 
 def test_a_sweep_with_no_conclusive_example_is_an_error(device):
     arguments = "--backend", "device", "--criterion", "bound:fp16,format=e2m1"
-    report = sweep("Softmax", *arguments, "--examples", 1, status=2)
-    assert report["verdicts"] == {"inconclusive": 1}
+    report = sweep("Softmax", *arguments, "--examples", 24, status=2)
+    empty = report["operators"][0]["sizes"]["empty"]  # these pass whatever the bound
+    assert report["verdicts"] == {"inconclusive": 24 - empty, "pass": empty}
     assert "conclusive" in report["error"]
 
 

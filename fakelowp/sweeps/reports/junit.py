@@ -27,7 +27,7 @@ def to_junit(summary: Summary) -> bytes:
         for operator, tally in cells.items():
             case = SubElement(suite, "testcase", classname=_legal(pair), name=_legal(operator))
             failures = [each for each in standing if operator in _blamed(each, cells)]
-            _add_result(case, tally, failures, futile=not (total.count(PASS) or total.failed))
+            _add_result(case, tally, failures, futile=total.is_futile)
     for element in (*root, root):
         for attribute, tag in {
             "tests": "testcase",
@@ -60,6 +60,6 @@ def _add_result(case: Element, tally: Tally, failures: list[Failure], futile: bo
             case, "skipped" if not alarms else "failure" if wrong else "error", message=_legal(message)
         )
         result.text = _legal("\n\n".join("\n".join(description(failure)) for failure in shown))
-    elif not tally.count(PASS):
+    elif tally.is_futile or not tally.count(PASS):
         SubElement(case, "error" if futile else "skipped", message=_legal(tally.refusal or counts))
     SubElement(case, "system-out").text = counts
