@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ from fakelowp.checking.finding import Finding, Verdict
 from fakelowp.checking.gradients import checked_output_gradients, with_weights_as_inputs
 from fakelowp.checking.localising import localise
 from fakelowp.checking.recording import make_dump, save
+from fakelowp.checking.reuse import Ready, keep, recall
 from fakelowp.checking.running import Compiled, Outputs, require_support, with_fallback
 from fakelowp.deadlines import hypothesis_context, outside_deadline
 from fakelowp.errors import Error, Mismatch, Unsupported
 from fakelowp.frontends import load_model
+from fakelowp.frontends.feeds import by_name, checked_feeds
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.custom import with_baselines
 
@@ -31,13 +34,19 @@ def run(
     `model` is a path, a ModelProto, a NetDef (with `init_net`) or an nn.Module. Operators that the
     backend does not support are an error, unless `fallback` names a backend for them.
     """
-    graph, tensors = load_model(model, {} if feeds is None else feeds, init_net)
-    graph, loaded = graph.bound_to(tensors), with_fallback(backend, fallback)
+    given, loaded = by_name({} if feeds is None else feeds), with_fallback(backend, fallback)
+    if init_net is None and (ready := recall(model, given, loaded)):
+        return ready.compiled(checked_feeds(ready.graph, given))
+    started = time.time_ns()
+    graph, tensors = load_model(model, given, init_net)
+    graph = graph.bound_to(tensors)
     try:
         require_support(loaded, graph)
     except Unsupported as error:
         raise _suggesting_fallback(str(error), fallback) from None
-    return Compiled(loaded, graph)(tensors)
+    compiled = Compiled(loaded, graph)
+    keep(model, given, loaded, Ready(graph, compiled), started)
+    return compiled(tensors)
 
 
 def check(

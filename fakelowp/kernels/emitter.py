@@ -11,7 +11,7 @@ from llvmlite import ir
 from fakelowp.kernels.target import Target
 from fakelowp.profiles.formats import Format
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 _POINTER = ir.PointerType()
 _FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
