@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from fakelowp.backends import Backend
 from fakelowp.checking.defaults import narrow_profile
 from fakelowp.checking.finding import Finding, Verdict
-from fakelowp.checking.gradients import backward_case
+from fakelowp.checking.gradients import backward_case, gradient_name
 from fakelowp.checking.running import primary, profile_of
 from fakelowp.comparison import Comparison
 from fakelowp.comparison.criteria import EXACT
@@ -17,6 +17,7 @@ from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.custom import with_baselines
 from fakelowp.graph.precision import float_formats, is_mixed
 from fakelowp.profiles import Format, Profile
+from fakelowp.profiles.formats import format_of
 
 if TYPE_CHECKING:
     from fakelowp.comparison.bound import Judgement
@@ -27,6 +28,7 @@ def judged(finding: Finding) -> Finding:
     assert finding.actual is not None and finding.expected is not None
     if finding.criterion.kind != "bound":
         comparison = Comparison.of(finding.actual, finding.expected, finding.criterion, _sources(finding))
+        comparison = _with_narrowed_types(comparison, finding)
         return replace(finding, comparison=comparison, verdict=_verdict(comparison))
     result = _within_bound(finding, blames_against=False)
     if result.failed or profile_of(finding.against):
@@ -38,6 +40,21 @@ def judged(finding: Finding) -> Finding:
 
 def _verdict(comparison: Comparison) -> Verdict:
     return Verdict.PASS if comparison.ok else Verdict.WRONG_ANSWER
+
+
+def _with_narrowed_types(comparison: Comparison, finding: Finding) -> Comparison:
+    """A wider side is rounded to the other's dtype, so a real backend could lower the bar by choosing it."""
+    graph, problems = finding.graph, {}
+    for backend, outputs in ((finding.backend, finding.actual), (finding.against, finding.expected)):
+        if not outputs or _source(backend, graph).may_be_wider:
+            continue
+        types = {gradient_name(name): type for name, type in graph.inputs.items()} | dict(graph.types)
+        for name, array in outputs.items():
+            dtype = types[name].dtype if name in types else None
+            own, declared = format_of(array.dtype), None if dtype is None else format_of(dtype)
+            if own and declared and not own.holds(declared):
+                problems[name] = f"{backend.name} gave {array.dtype}, but the graph declares {dtype}"
+    return replace(comparison, problems={**comparison.problems, **problems}) if problems else comparison
 
 
 def _sources(finding: Finding, swapped: bool = False) -> tuple[Source, Source]:
@@ -65,6 +82,7 @@ def _within_bound(finding: Finding, blames_against: bool) -> Finding:
 
     sources = _sources(finding, blames_against)
     comparison = Comparison.of(only(own), only(other), finding.criterion, sources, judgements)
+    comparison = _with_narrowed_types(comparison, finding)
     result = replace(finding, comparison=comparison, blames_against=blames_against)
     if not comparison.ok:
         return replace(result, verdict=Verdict.WRONG_ANSWER, notes=_hint(finding, backend))

@@ -23,7 +23,7 @@ class Comparison:
 
     criterion: Criterion
     tensors: Mapping[str, TensorComparison]
-    problems: Mapping[str, str] = field(default_factory=dict)  # tensors that only one side has
+    problems: Mapping[str, str] = field(default_factory=dict)  # such as that only one side has a tensor
 
     @classmethod
     def of(

@@ -200,3 +200,13 @@ def test_drawn_inputs_follow_the_seed_and_share_symbolic_sizes():
     assert (feeds["a"].shape, feeds["b"].shape, feeds["a"].dtype) == ((1, 4), (4, 3), np.float16)
     assert fakelowp.compare(feeds, draw_feeds(graph, 1)).ok
     assert not fakelowp.compare(feeds, draw_feeds(graph, 2)).ok
+
+
+@pytest.mark.parametrize(("against", "criterion"), [("exact", "bound"), ("reference:fp32", "exact")])
+def test_a_result_narrower_than_declared_is_wrong(against, criterion):
+    def halved(outputs, graph):
+        return {name: array.astype(np.float16) for name, array in outputs.items()}
+
+    finding = examine(*matmul(), Device("reference:fp32", halved), against, criterion)
+    assert finding.verdict is Verdict.WRONG_ANSWER
+    assert "float16, but the graph declares float32" in finding.headline
