@@ -31,11 +31,16 @@ def judged(finding: Finding) -> Finding:
         comparison = _with_narrowed_types(comparison, finding)
         return replace(finding, comparison=comparison, verdict=_verdict(comparison))
     result = _within_bound(finding, blames_against=False)
-    if result.failed or profile_of(finding.against):
+    if result.failed or _is_baseline(finding):
         return result
-    # Two real backends agree only if both are within the bound.
     other = _within_bound(finding, blames_against=True)
-    return other if other.failed else result
+    return other if other.failed or (result.ok and not other.ok) else result
+
+
+def _is_baseline(finding: Finding) -> bool:
+    """Whether `against` need not be in the bound. `exact` always is, so what faces it is under test."""
+    backend_is_exact = profile_of(finding.backend) and not narrow_profile(finding.backend)
+    return bool(profile_of(finding.against)) and not (backend_is_exact and narrow_profile(finding.against))
 
 
 def _verdict(comparison: Comparison) -> Verdict:

@@ -210,3 +210,10 @@ def test_a_result_narrower_than_declared_is_wrong(against, criterion):
     finding = examine(*matmul(), Device("reference:fp32", halved), against, criterion)
     assert finding.verdict is Verdict.WRONG_ANSWER
     assert "float16, but the graph declares float32" in finding.headline
+
+
+def test_the_bound_judges_what_faces_exact_on_either_side():
+    case, sloppy = matmul(k=200, dtype=np.float16), "reference:fp16"
+    assert examine(*case, sloppy, "exact").failed
+    assert examine(*case, "exact", sloppy).failed
+    assert examine(*case, "exact", "reference:fp16-acc32").ok
