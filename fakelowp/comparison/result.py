@@ -111,6 +111,7 @@ class Comparison:
             f"{f'{name}: ' if name else ''}largest difference {tensor.absolute.max(initial=0):.4g} absolute, "
             f"{tensor.relative.max(initial=0):.4g} relative, "
             f"{report.count_text(tensor.ulps.max(initial=0))} {report.unit(tensor)}"
+            + ("; it is NaN throughout, which shows little" if _is_all_nan(tensor) else "")
             for name, tensor in self.tensors.items()
             if tensor.comparable
         ]
@@ -136,3 +137,7 @@ class Comparison:
             for name, tensor in self.tensors.items()
         }
         return {figure: getattr(self, figure) for figure in figures} | {"outputs": outputs}
+
+
+def _is_all_nan(tensor: TensorComparison) -> bool:
+    return bool(tensor.actual.size and np.isnan(tensor.values[0]).all())

@@ -206,3 +206,9 @@ def test_a_bad_criterion_is_named(criterion, message):
 def test_what_cannot_be_compared_is_an_error(got, want):
     with pytest.raises(fakelowp.Error):
         fakelowp.compare(got, want)
+
+
+def test_a_pass_says_when_it_compared_only_nans():
+    nothing, some = np.full(3, np.nan), np.array([np.nan, 1])
+    assert "NaN throughout" in str(fakelowp.compare(nothing, nothing))
+    assert "NaN" not in str(fakelowp.compare(some, some))
