@@ -31,5 +31,5 @@ def inconsistency(device: Device, format: Format, terms: int, rng: np.random.Gen
         ).any(),
     }
     if shapes := [name for name, differs in changed.items() if differs]:
-        return f"it depends on shape: a sum of {terms} terms changes in a product with {' or with '.join(shapes)}"
+        return f"it depends on shape: a sum of {terms} terms changes with {' or with '.join(shapes)}"
     return None

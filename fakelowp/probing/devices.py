@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.backends import Backend, Program
+from fakelowp.backends import Backend
 from fakelowp.checking.running import Compiled, require_support
 from fakelowp.errors import Error
 from fakelowp.frontends.feeds import as_array
@@ -57,14 +57,14 @@ def with_constants(graph: Graph, constants: Tensors) -> Graph:
     return replace(graph, inputs=inputs, constants={**graph.constants, **constants})
 
 
-def compiled(backend: Backend, graph: Graph) -> Program:
+def compiled(backend: Backend, graph: Graph) -> Compiled:
     require_support(backend, graph)
     return Compiled(backend, graph)
 
 
 def device_of(backend: Backend, dtype: np.dtype, operator: str) -> Device:
     """MatMul, Gemm, a Conv with a kernel of one pixel, or a ReduceSum of products that are made here."""
-    programs: dict[tuple[int, ...], Program] = {}
+    programs: dict[tuple[int, ...], Compiled] = {}
 
     def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         feeds, shape = {"a": a, "b": b}, (*a.shape, b.shape[1])

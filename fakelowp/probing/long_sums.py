@@ -17,7 +17,7 @@ from fakelowp.profiles import KNOBS
 from fakelowp.profiles.formats import BF16, FP16, FP32, FP64
 
 _TERMS, _ROWS, _COLUMNS = (330, 700), 24, 8
-_EFFORT = 5000
+_EFFORT = 3500
 
 
 class _Emulated(Products):

@@ -23,6 +23,7 @@ SITES = {
     )
     for family in FAMILIES
 }
+NO_SITES = {site: None for names in SITES.values() for site in names}
 # The knobs that say how a sum is made, outside a tensor core.
 SUMMING = tuple(name for name in KNOBS if name.startswith(("accumulator", "block", "split", "lane", "order")))
 
@@ -55,7 +56,7 @@ def _at(guess: Guess, knob: str) -> str | None:
         "accumulator": full.for_sums,
         "block": full.for_block_totals,
     }[site]
-    return rounding and getattr(rounding, "mode" if family == "rounding" else family)
+    return getattr(rounding, "mode" if family == "rounding" else family, None)
 
 
 def general_roundings(guess: Guess) -> Iterator[Guess]:
@@ -95,9 +96,8 @@ def formats_together(guess: Guess) -> Iterator[Guess]:
 
 
 def formats_with_roundings(guess: Guess) -> Iterator[Guess]:
-    plain = {site: None for names in SITES.values() for site in names}
     for change in grid(**FAMILIES, fma=_EITHER, **{ROUNDED: _EITHER}):
-        yield {**plain, **change}
+        yield {**NO_SITES, **change}
     for family, values in FAMILIES.items():
         yield from grid(format=_FORMATS, **{family: values})
         yield from grid(accumulator=_ACCUMULATORS, **{family: values})

@@ -18,7 +18,7 @@ from fakelowp.profiles import Format
 from fakelowp.profiles.formats import FP16, FP32
 from fakelowp.strategies import REGIMES
 
-_EFFORT = 5000
+_EFFORT = 4000
 _ATTEMPTS = 3
 _SHORT, _LONG = 70, 1100
 _CACHE_BLOCK = 300  # a longer block is likely to be a library's tile, which changes with the shape
@@ -53,7 +53,8 @@ def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Tria
         guess = search.fit(guess, _tiers(order))
         if attempt < _ATTEMPTS and _ranges(formats) != _ranges(_formats(guess)):
             continue
-        answer = search.tidied(guess, {})
+        # The order rests on the triples, which are not among the evidence.
+        answer = search.tidied(guess, {name: guess[name] for name in IN_INDEX_ORDER})
         if order.exact and not doubt:
             fitted = fitted_to_long_sums(device, {**IN_INDEX_ORDER, **answer}, search, rng)
             answer, long_sums_fit = without_defaults(fitted or answer), bool(fitted)

@@ -1,12 +1,11 @@
 """Improves a guess, one move at a time, until it reproduces the evidence."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from fakelowp.probing.evidence import ROUNDED, Evidence, Guess, arithmetic_of
-from fakelowp.probing.moves import FAMILIES, SITES, with_results
+from fakelowp.probing.moves import FAMILIES, NO_SITES, SITES, with_results
 from fakelowp.profiles import Arithmetic
 from fakelowp.profiles.formats import FP32, FP64
 
@@ -103,9 +102,7 @@ class Search:
             guess = signed if self.misses(signed, fewest) <= fewest else guess
         for name in sorted(guess.keys() - {ROUNDED, "format"}, key=lambda name: (name in FAMILIES, name)):
             plainer = {**guess, name: base.get(name)}
-            if _effect(plainer) == _effect(guess) or (
-                _is_valid(plainer) and self.misses(plainer, allowed) <= allowed
-            ):
+            if _effect(plainer) == _effect(guess) or self.misses(plainer, allowed) <= allowed:
                 guess = plainer
         return without_defaults(guess)
 
@@ -123,13 +120,9 @@ def without_defaults(guess: Guess) -> Guess:
     }
 
 
-def _is_valid(guess: Guess) -> bool:
-    return bool(guess.get("block") or not guess.get("alignment_bits"))
-
-
 def _effect(guess: Guess) -> tuple[object, ...]:
     """Equal for guesses that only spell the same arithmetic differently."""
     full = arithmetic_of(guess)
     sites = full.for_input(), full.for_products, full.for_sums, full.for_block_totals
-    rest = replace(full, accumulator=None, **{site: None for names in SITES.values() for site in names})
+    rest = arithmetic_of({**guess, **NO_SITES, "accumulator": None})
     return guess.get(ROUNDED), sites, rest

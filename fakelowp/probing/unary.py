@@ -55,6 +55,8 @@ def learn_unary(
         return base, None
     search = Search(rng, layers.EFFORT, [run(x[_SAMPLED], y[_SAMPLED])])
     guess = search.tidied(search.fit(base, tiers), base)
+    if search.misses(guess, 0):  # a rounding mode that only comes closer is chance
+        guess = search.tidied(search.fit(base, tiers[:1]), base)
     if not (misses := int(run(x, y).wrong(guess).sum())):
         trial.remarks.append(f"the formula gives all {ENTRIES:,} measured results")
         return guess, None

@@ -23,7 +23,7 @@ def test_a_random_profile_is_recovered(index):
     [
         ("accumulator=fp32,block=255,lanes=31,lane_fold=halves", True),
         ("accumulator=fp32,block=1500", False),
-        ("fma=false,rounding=up,split=7,order=pairwise", False),
+        ("accumulator=fp32,fma=false,rounding=up,split=7,order=pairwise", False),
         ("input_subnormals=flush,fma=false,product_rounding=down,accumulator_overflow=saturate", True),
         ("block=40,block_subnormals=flush", False),
         ("format=e4m3,fma=false,accumulator=fp32,block=33", False),
