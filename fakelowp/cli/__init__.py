@@ -50,6 +50,9 @@ class _LazyGroup(click.Group):
             note_error(ctx, message)
             click.echo(f"fakelowp: {message}", err=True)
             ctx.exit(BAD_INPUT)
+        except click.UsageError as error:
+            note_error(ctx, error.format_message())
+            raise
         except KeyboardInterrupt:
             click.echo("fakelowp: interrupted", err=True)
             ctx.exit(INTERRUPTED)

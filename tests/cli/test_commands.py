@@ -132,3 +132,9 @@ def test_a_sweeps_dump_is_shrunk_and_replays_from_another_folder(tmp_path, monke
     replayed = cli("replay", "../moved")
     assert replayed.exit_code == 1
     assert "Reproduced, bit for bit" in replayed.stdout
+
+
+def test_a_bad_option_value_is_a_json_error_too():
+    result = cli("check", "model.onnx", "--seed", "soon", "--json")
+    assert result.exit_code == 2
+    assert "--seed" in strict(result.stdout)["error"]
