@@ -101,4 +101,7 @@ def explain_dump(dump: Dump, seconds: float, thorough: bool = True) -> Explanati
                 {name: array[index, ...] for name, array in each.items()} for each in (inputs, outputs)
             )
             runs.append(Run(dump.feeds | fresh, given))
-    return explain(graph_to_explain(dump), runs, base_profile(dump), seconds, thorough)
+    found = explain(graph_to_explain(dump), runs, base_profile(dump), seconds, thorough)
+    if dump.output_gradients and found.base in found.profiles.values():
+        raise Error(f"the outputs are those of {found.base.name}, and gradients are not explained")
+    return found

@@ -175,3 +175,12 @@ def test_a_knob_that_is_skipped_for_an_operator_cannot_affect_it(operator):
                 Reference(each).compile(case.graph)(case.feeds) for each in (base, base.with_knobs(**knobs))
             )
             assert fakelowp.compare(first, second).ok
+
+
+def test_wrong_gradients_are_not_called_explained():
+    graph, feeds = matmul()
+    device = Device()
+    device.gradients = lambda graph, feeds, output_gradients: feeds
+    finding = examine(graph, feeds, device, "reference:nnpi", "exact", {"y": normal(3, 5)})
+    with pytest.raises(fakelowp.Error, match="gradients are not explained"):
+        explain_dump(make_dump(finding), 1)
