@@ -34,6 +34,13 @@ def default_operators() -> list[str]:
     return [*DEFAULT, *_custom()]
 
 
+def require_cases(operator: str) -> None:
+    if (custom := _custom().get(operator)) and custom.baseline not in operators():
+        raise Error(
+            f"a sweep has no cases of {custom.baseline}, the baseline of {operator}; check it in a model"
+        )
+
+
 def is_custom(operator: str) -> bool:
     return operator in _custom()
 

@@ -11,7 +11,7 @@ from fakelowp.backends.loading import Spec
 from fakelowp.errors import Error
 from fakelowp.graph.custom import LIBRARY_PATHS
 from fakelowp.strategies import REGIMES
-from fakelowp.sweeps.drawing import default_operators, is_custom, operators_named
+from fakelowp.sweeps.drawing import default_operators, is_custom, operators_named, require_cases
 from fakelowp.sweeps.pairs import PROFILE_BACKENDS, Pair, load_bench
 from fakelowp.sweeps.settings import MOST_EXAMPLES, PLAN_KEYS, SWEEP_KEYS, parse_settings, read_versioned
 
@@ -81,6 +81,7 @@ def make_plan(file: Path | None = None, **given: Any) -> Plan:
         for pair in _pairs(merged):
             pair = pair.with_files(folder_of)
             for operator in operators:
+                require_cases(operator)
                 its_pair = _for_custom_kernels(pair) if is_custom(operator) else pair
                 name = load_bench(its_pair).name
                 cells[name, operator] = Cell(its_pair, name, operator, examples)

@@ -6,6 +6,7 @@ import pytest
 
 from fakelowp.dumps import read_dump
 from fakelowp.errors import CompileFailure, Crash
+from fakelowp.library.registration import register_operator, unregister
 from tests.sweeps.running import CLEAN, FLUSHING, invoke, sweep
 
 
@@ -134,3 +135,11 @@ def test_bad_input_is_named_before_any_work(arguments, message):
     result = invoke("sweep", *arguments)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+def test_a_baseline_that_has_no_cases_is_named():
+    register_operator("MyDropout", lambda call: call.inputs[0], baseline="Dropout")
+    try:
+        assert "no cases of Dropout, the baseline of MyDropout" in sweep("MyDropout", status=2)["error"]
+    finally:
+        unregister("MyDropout")
