@@ -70,6 +70,11 @@ class Walk:
         self._fixed_nodes = [node for node in graph.nodes if is_fixed[node]]
         self._varying_nodes = [node for node in graph.nodes if not is_fixed[node]]
         self._fixed_slots: dict[str, _Slot] | None = None
+        # These may share memory with what is kept between calls, as Reshape(constant, Shape(x)) does.
+        self._lasting = set(graph.constant_names)
+        for node in self._varying_nodes:
+            if self._lasting.intersection(node.inputs[:1]):
+                self._lasting.update(filter(None, node.outputs))
 
     def __call__(self, feeds: Mapping[str, np.ndarray], observer: Observer | None = None) -> Tensors:
         graph = self.graph
@@ -86,8 +91,7 @@ class Walk:
             declared = slot.format and type.dtype is not None and format_of(type.dtype)
             slots[name] = slot._replace(format=declared) if declared else slot
         self._run(self._varying_nodes, slots, unread, observer)
-        given = [*feeds.values(), *graph.constants.values()]
-        return {name: self._output(name, slots[name], given) for name in graph.outputs}
+        return {name: self._output(name, slots[name], feeds) for name in graph.outputs}
 
     def _slot(self, array: np.ndarray, constant: bool) -> _Slot:
         return _Slot(self._engine.wrap(array, constant), format_of(array.dtype), raw=True)
@@ -221,7 +225,7 @@ class Walk:
         array = self._engine.unwrap(slot.value)
         return array.astype(slot.format.dtype, copy=False) if slot.format else array
 
-    def _output(self, name: str, slot: _Slot, given: list[np.ndarray]) -> np.ndarray:
+    def _output(self, name: str, slot: _Slot, feeds: Mapping[str, np.ndarray]) -> np.ndarray:
         """An output has its declared dtype, or a wider one if that could not hold the profile's values."""
         format = self.profile.format
         if slot.format and format == FP64:
@@ -230,7 +234,5 @@ class Walk:
             slot = slot._replace(format=FP32)
         with np.errstate(all="ignore"):
             array = self._declared_array(slot)
-        borrowed = name in self.graph.constant_names or any(
-            np.may_share_memory(array, each) for each in given
-        )
+        borrowed = name in self._lasting or any(np.may_share_memory(array, each) for each in feeds.values())
         return array.copy() if borrowed or not (array.flags.c_contiguous and array.flags.writeable) else array

@@ -1,0 +1,23 @@
+"""What both engines share, and so what no sweep can check."""
+
+import numpy as np
+import pytest
+
+import fakelowp
+from tests.frontends.onnx_builders import parse
+
+BOTH = pytest.mark.parametrize("engine", ["reference", "emulator"])
+
+
+@BOTH
+@pytest.mark.parametrize("profile", ["fp16", "fp32"])
+@pytest.mark.parametrize(
+    "body", ["k = Abs(c)  s = Shape(x)  y = Reshape(k, s)", "y = CastLike(c, x)", "y = Identity(x)"]
+)
+def test_writing_to_an_output_changes_no_later_run(engine, profile, body):
+    model = parse(f"(float[2] x) => (float[2] y) <float[2] c = {{1, 2}}> {{ {body} }}", opset=14)
+    feeds = {"x": np.float32([1, 2])}
+    for _ in range(3):
+        y = fakelowp.run(model, feeds, f"{engine}:{profile}")["y"]
+        assert y.tolist() == [1, 2]
+        y[:] = 9
