@@ -15,7 +15,7 @@ from fakelowp.graph.custom import instantiate_custom
 from fakelowp.graph.extremes import with_extremes_clamped
 from fakelowp.graph.model import Graph, Node, Tensors
 from fakelowp.graph.movement import INTEGER_OPERATORS, MOVES, PREDICATES
-from fakelowp.graph.precision import declared_format, is_mixed, made_dtype
+from fakelowp.graph.precision import data_positions, declared_format, is_mixed, made_dtype
 from fakelowp.operators import OWN, PREPARING
 from fakelowp.profiles import Arithmetic, Profile, Rounding, load_builtin
 from fakelowp.profiles.formats import FP32, FP64, Format, format_of
@@ -182,8 +182,9 @@ class Walk:
 
     def _move(self, call: Call[Any], inputs: list[_Slot | None], declared: Format) -> list[_Slot]:
         """A move rounds the feeds and constants that it reads; computed values pass untouched."""
-        floats = [i for i, slot in enumerate(inputs) if slot and slot.format]
-        raw = [i for i, slot in enumerate(inputs) if slot and slot.format and slot.raw]
+        data = [(i, slot) for i in data_positions(call.node) if (slot := inputs[i])]
+        floats = [i for i, slot in data if slot.format]
+        raw = [i for i, slot in data if slot.format and slot.raw]
         # Rounding afterwards gives the same bits, and spares a Gather the rest of its table.
         afterwards = len(floats) == 1 and bool(raw)
         arrays = [

@@ -21,3 +21,12 @@ def test_writing_to_an_output_changes_no_later_run(engine, profile, body):
         y = fakelowp.run(model, feeds, f"{engine}:{profile}")["y"]
         assert y.tolist() == [1, 2]
         y[:] = 9
+
+
+@BOTH
+def test_indices_that_are_floats_are_not_rounded(engine):
+    model = parse(
+        "(float[1] x) => (y) <float depth = {3001}, float[2] v = {0, 0.1}> { y = OneHot(x, depth, v) }"
+    )
+    y = fakelowp.run(model, np.float32([2049]), f"{engine}:fp16")["y"]
+    assert (y.shape, y.argmax(), y.max()) == ((1, 3001), 2049, np.float16(0.1))
