@@ -61,3 +61,9 @@ def is_mixed(graph: Graph) -> bool:
 def declared_format(node: Node, input_formats: Sequence[Format | None]) -> Format:
     """The float type that a node computes in: that of its first float data input."""
     return next(filter(None, (input_formats[position] for position in data_positions(node))), FP32)
+
+
+def result_format(node: Node, position: int, declared: Format) -> Format:
+    """ONNX declares the statistics of a narrow LayerNormalization float32."""
+    is_statistic = position > 0 and node.op == "LayerNormalization"
+    return FP32 if is_statistic and declared.is_narrow else declared

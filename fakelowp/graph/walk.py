@@ -15,7 +15,7 @@ from fakelowp.graph.custom import instantiate_custom
 from fakelowp.graph.extremes import with_extremes_clamped
 from fakelowp.graph.model import Graph, Node, Tensors
 from fakelowp.graph.movement import INTEGER_OPERATORS, MOVES, PREDICATES
-from fakelowp.graph.precision import data_positions, declared_format, is_mixed, made_dtype
+from fakelowp.graph.precision import data_positions, declared_format, is_mixed, made_dtype, result_format
 from fakelowp.operators import OWN, PREPARING
 from fakelowp.profiles import Arithmetic, Profile, Rounding, load_builtin
 from fakelowp.profiles.formats import FP32, FP64, Format, format_of
@@ -159,7 +159,10 @@ class Walk:
             if node.op not in INTEGER_OPERATORS:
                 raise Unsupported("it needs floating-point data")
             return self._apply(INTEGER_OPERATORS[node.op], call, list(map(self._array, values)), declared)
-        return [_Slot(result, format_of(result.dtype) and declared) for result in engine.compute(call)]
+        return [
+            _Slot(result, format_of(result.dtype) and result_format(node, position, declared))
+            for position, result in enumerate(engine.compute(call))
+        ]
 
     def _array(self, value: Any) -> Any:
         return None if value is None else self._engine.unwrap(value)

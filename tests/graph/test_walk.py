@@ -30,3 +30,10 @@ def test_indices_that_are_floats_are_not_rounded(engine):
     )
     y = fakelowp.run(model, np.float32([2049]), f"{engine}:fp16")["y"]
     assert (y.shape, y.argmax(), y.max()) == ((1, 3001), 2049, np.float16(0.1))
+
+
+@BOTH
+def test_the_statistics_of_a_half_layer_norm_have_their_declared_type(engine):
+    model = parse("(float16[1,2] x, float16[2] s) => (y, m, i) { y, m, i = LayerNormalization(x, s) }")
+    outputs = fakelowp.run(model, (np.float16([[1, 2]]), np.float16([1, 1])), f"{engine}:fp16")
+    assert [each.dtype.name for each in outputs.values()] == ["float16", "float32", "float32"]
