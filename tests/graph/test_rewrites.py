@@ -153,3 +153,9 @@ def test_glow_supplies_its_own_defaults_only_where_none_is_given():
     graph, _ = build(["LayerNorm x -> t", node("LayerNorm t -> y", epsilon=0.5)], ROWS, {})
     assert [each.attributes["epsilon"] for each in rewrite(graph, GLOW).nodes] == [np.float32(1e-3), 0.5]
     assert rewrite(graph, replace(GLOW, rewrites=())) is graph
+
+
+def test_a_product_of_integers_stays_a_matmul():
+    graph, feeds = build(["MatMul x w -> t", "Add t b -> y"], ROWS, {"w": (6, 2), "b": (2,)}, dtype=np.int32)
+    want = feeds["x"] @ graph.constants["w"] + graph.constants["b"]
+    np.testing.assert_array_equal(fakelowp.run(graph, feeds, "reference:glow")["y"], want, strict=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from fakelowp.graph.model import Node
 from fakelowp.graph.rewrites.editor import Editor, operand_orders, optional_input, row_shape
+from fakelowp.profiles.formats import format_of
 
 
 def fold_batch_norm(editor: Editor, node: Node) -> Node:
@@ -58,8 +59,8 @@ def matmul_add_to_gemm(editor: Editor, node: Node) -> Node:
         matmul = editor.private_producer(data, "MatMul")
         if not matmul or any(len(editor.shape(name) or ()) != 2 for name in matmul.inputs):
             continue
-        shape = editor.shape(data)
-        if shape is None or editor.shape(node.outputs[0]) != shape:
+        shape, dtype = editor.shape(data), editor.type(data).dtype
+        if shape is None or editor.shape(node.outputs[0]) != shape or dtype is None or not format_of(dtype):
             continue
         if shape[0] == 1 or (editor.is_constant(addend) and _varies_only_along(editor, addend, 1, rank=2)):
             editor.remove(matmul)
