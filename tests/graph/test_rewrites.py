@@ -159,3 +159,14 @@ def test_a_product_of_integers_stays_a_matmul():
     graph, feeds = build(["MatMul x w -> t", "Add t b -> y"], ROWS, {"w": (6, 2), "b": (2,)}, dtype=np.int32)
     want = feeds["x"] @ graph.constants["w"] + graph.constants["b"]
     np.testing.assert_array_equal(fakelowp.run(graph, feeds, "reference:glow")["y"], want, strict=True)
+
+
+@pytest.mark.parametrize("backend", ["reference:fp16", "emulator:fp16", "reference:glow"])
+def test_a_resize_keeps_its_shape_when_the_graph_computes_its_scales(backend):
+    nodes = ["Neg x -> t", "Reciprocal ten -> s", node("Concat one s -> scales", axis=0)]
+    nodes += [Node("Resize", ("t", "", "scales"), ("y",))]
+    constants = {"one": np.float32([1]), "ten": np.float32([10])}
+    graph, feeds = build(nodes, {"x": (1, 100)}, constants)
+    y = fakelowp.run(graph, feeds, backend)["y"]
+    assert y.shape == (1, 10) and np.isin(y, -feeds["x"].astype(np.float16)).all()
+    assert not fakelowp.scan(graph, feeds).harmful

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from fakelowp.graph.model import Graph, Node
 from fakelowp.graph.rewrites import folding, fusing, loading
 from fakelowp.graph.rewrites.editor import Editor
+from fakelowp.graph.rewrites.geometry import with_wide_geometry
 from fakelowp.operators import REWRITES
 from fakelowp.profiles import Profile
 
@@ -29,6 +30,7 @@ _RULES: dict[str, Rule] = {
 
 def rewrite(graph: Graph, profile: Profile) -> Graph:
     """The graph after `profile.rewrites`, with the same inputs and outputs; itself if none applies."""
+    graph = with_wide_geometry(graph)  # under every profile
     rules = [_RULES[name] for name in REWRITES if name in profile.rewrites]
     if not rules:
         return graph
