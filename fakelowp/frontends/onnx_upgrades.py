@@ -10,6 +10,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 from fakelowp.errors import Unsupported
 from fakelowp.graph import Node, TensorType
 from fakelowp.graph.inference import Inference
+from fakelowp.profiles.formats import FP32
 
 _AXES = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin")
 
@@ -31,6 +32,10 @@ _OLD_DEFAULTS: dict[str, tuple[int, dict[str, Any]]] = {
     "RoiAlign": (16, {"coordinate_transformation_mode": "output_half_pixel"}),
     "Resize": (11, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}),
 }
+
+
+def _is_extreme(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.float32 and abs(value.item()) == FP32.largest
 
 
 class Upgrade:
@@ -94,6 +99,10 @@ class Upgrade:
                 if (dtype := self._type_of(node.inputs[1]).dtype) is not None:
                     node = replace(node, op="Cast", inputs=node.inputs[:1])
                     attributes["to"] = np_dtype_to_tensor_dtype(dtype)
+            case "ConstantOfShape" if _is_extreme(attributes.get("value")):
+                # As a constant, a mask's -FLT_MAX follows the knob extreme_constants.
+                fill = self._constant(node, "value", attributes["value"].reshape(()))
+                return [replace(node, op="Expand", inputs=(fill, *node.inputs), attributes={})]
             case "Scatter":
                 node = replace(node, op="ScatterElements")
             case "Resize":

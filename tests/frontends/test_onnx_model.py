@@ -199,3 +199,13 @@ def test_other_kinds_of_model(tmp_path):
     ):
         with pytest.raises(fakelowp.Error, match=message):
             load_model(model)
+
+
+def test_a_mask_that_is_filled_with_the_lowest_float_stays_finite():
+    fill = "m = ConstantOfShape<value = float[1] {-3.4028234663852886e38}>(s)"
+    model, x = (
+        parse(f"(float[N] x) => (float[N] y) {{ s = Shape(x)  {fill}  y = Mul(x, m) }}"),
+        np.float32([0, 1]),
+    )
+    assert fakelowp.run(model, x, "reference:fp16")["y"].tolist() == [0, -65504]
+    assert np.isnan(fakelowp.run(model, x, "reference:fp16,extreme_constants=round")["y"][0])
