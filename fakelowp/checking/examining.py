@@ -13,7 +13,7 @@ from fakelowp.checking.running import Compiled, Outputs, as_backend, profile_of,
 from fakelowp.comparison import Criterion
 from fakelowp.errors import BackendFailure, Error, Unsupported
 from fakelowp.graph import Graph, Tensors
-from fakelowp.graph.custom import with_baselines
+from fakelowp.graph.custom import is_registered, with_baselines
 
 
 def examine(
@@ -58,7 +58,15 @@ def examine(
     actual, expected = results[False], results[True]
     if output_gradients:
         _drop_untouched_gradients(actual, expected, graph)
-    return judged(replace(finding, actual=actual, expected=expected, placement=actual.placement))
+    finding = judged(replace(finding, actual=actual, expected=expected, placement=actual.placement))
+    if profile_of(backend) and profile_of(against) and (shared := _custom_nodes(plain)):
+        note = f"Not checked, since with no baseline both sides ran the same kernel: {shared}."
+        finding = replace(finding, notes=(*finding.notes, note))
+    return finding
+
+
+def _custom_nodes(graph: Graph) -> str:
+    return ", ".join(dict.fromkeys(node.op for node in graph.nodes if node.domain and is_registered(node)))
 
 
 def _require_something_to_check(plain: Graph, backend: Backend, against: Backend) -> None:

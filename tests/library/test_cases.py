@@ -136,3 +136,10 @@ def test_a_backward_that_cannot_be_checked_is_not_passed_over_in_silence():
     operator = library.register_operator("MyFloor", print, backward=print, baseline="Floor")
     with pytest.warns(UserWarning, match="backward of MyFloor is not checked"):
         as_custom(operator, single_node("Floor", {"x": X}), {"x": X})
+
+
+def test_a_pass_names_the_nodes_that_had_no_baseline():
+    library.register_operator("Mine", lambda call: call.inputs[0])
+    nodes = (Node("Mine", ("x",), ("t",), domain="custom"), Node("Neg", ("t",), ("y",)))
+    graph = Graph(nodes, {"x": TensorType.of(X)}, ("y",))
+    assert "both sides ran the same kernel: Mine" in fakelowp.check(graph, {"x": X}).report()
