@@ -38,6 +38,13 @@ def _is_extreme(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.float32 and abs(value.item()) == FP32.largest
 
 
+def _without_tf_half_pixel(node: Node) -> dict[str, str]:
+    """Opset 13 dropped this mode, whose coordinates are half a pixel above those of half_pixel."""
+    if (node.attributes.get("mode", "nearest"), node.attributes.get("nearest_mode")) != ("nearest", "floor"):
+        raise Unsupported(f"{node} has tf_half_pixel_for_nn, which needs mode=nearest and nearest_mode=floor")
+    return {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_ceil"}
+
+
 class Upgrade:
     """Takes a model's nodes in topological order, and adds the constants that their new forms need."""
 
@@ -107,6 +114,8 @@ class Upgrade:
                 node = replace(node, op="ScatterElements")
             case "Resize":
                 node = replace(node, inputs=(*node.inputs[:1], *map(self._unless_empty, node.inputs[1:])))
+                if attributes.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+                    attributes |= _without_tf_half_pixel(node)
             case "Softmax" | "LogSoftmax" | "Hardmax" if opset < 13:
                 return self._over_trailing_axes(node)
             case "GroupNormalization" if opset < 21:

@@ -32,6 +32,11 @@ def run(model, feeds):
         (11, "{ y = Dropout<ratio = 0.3>(x) }"),
         (11, "{ y = AveragePool<kernel_shape = [2, 2], pads = [1, 1, 1, 1]>(x) }"),
         (11, "<float[0] none = {}, int64[4] n = {2, 4, 5, 7}> { y = Resize(x, none, none, n) }"),
+        (
+            11,
+            '<float[0] none = {}, int64[4] n = {2, 4, 2, 7}> { y = Resize<nearest_mode = "floor", '
+            'coordinate_transformation_mode = "tf_half_pixel_for_nn">(x, none, none, n) }',
+        ),
         (10, "<float[4] s = {1, 1, 2, 3}> { y = Resize(x, s) }"),
         (9, '<float[4] s = {1, 1, 2, 2}> { y = Upsample<mode = "linear">(x, s) }'),
         (9, "{ y = Slice<starts = [1], ends = [3], axes = [1]>(x) }"),
