@@ -16,7 +16,7 @@ from fakelowp.frontends.onnx_upgrades import Upgrade
 from fakelowp.frontends.validation import check_signature, in_topological_order, with_unique_names
 from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.graph.coverage import is_built_in, list_by_operator
-from fakelowp.graph.export import MIXED_KEY
+from fakelowp.graph.export import MIXED_KEY, PRODUCER
 from fakelowp.graph.limits import checked_shape
 from fakelowp.graph.schemas import NEWEST_OPSET, tensor_type
 from fakelowp.profiles import load_builtin
@@ -53,7 +53,8 @@ def from_onnx(model: onnx.ModelProto, folder: Path | None = None, fed: Collectio
     _refuse_subgraphs(nodes)
     nodes = in_topological_order(nodes, {*inputs, *constants}, outputs)
     try:
-        nodes = Upgrade(opset, inputs, constants, _without_constants(nodes, constants)).nodes
+        nodes = _without_constants(nodes, constants)
+        nodes = Upgrade(opset, inputs, constants, nodes, is_ours=model.producer_name == PRODUCER).nodes
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise Error(f"a node is not valid for opset {opset}: {error}") from error
     for node in nodes:

@@ -54,8 +54,9 @@ class Upgrade:
         inputs: Mapping[str, TensorType],
         constants: dict[str, np.ndarray],
         nodes: list[Node],
+        is_ours: bool,
     ) -> None:
-        self._opset, self._constants = opset, constants
+        self._opset, self._constants, self._is_ours = opset, constants, is_ours
         self._taken = {*inputs, *constants, *(name for node in nodes for name in node.outputs)}
         self._inference, self._inferred = Inference(inputs, constants), 0
         self.nodes: list[Node] = []
@@ -89,7 +90,7 @@ class Upgrade:
         changed, defaults = _OLD_DEFAULTS.get(node.op, (0, {}))
         attributes = {**(defaults if opset < changed else {}), **node.attributes}
         match node.op:
-            case "AveragePool":
+            case "AveragePool" if not self._is_ours:  # ours leave it out where a profile is to decide
                 attributes.setdefault("count_include_pad", 0)
             case "Split" if not any(node.inputs[1:]):
                 attributes.setdefault("num_outputs", len(node.outputs))

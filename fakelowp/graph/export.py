@@ -22,6 +22,7 @@ from fakelowp.graph.schemas import (
     type_proto,
 )
 
+PRODUCER = "fakelowp"
 PINNED_KEY, MODULE_KEY, MIXED_KEY = "fakelowp.pinned", "fakelowp.module", "fakelowp.mixed"
 
 # From this opset on, operators only gain inputs, attributes and types. Runtimes lag behind the newest.
@@ -83,7 +84,7 @@ def to_onnx(graph: Graph, ranks: Mapping[str, int] | None = None) -> onnx.ModelP
 
     ONNX's checker wants a rank for every output; `ranks` supplies those that cannot be inferred.
     """
-    model = onnx.ModelProto(producer_name="fakelowp", producer_version=__version__)
+    model = onnx.ModelProto(producer_name=PRODUCER, producer_version=__version__)
     model.graph.name = graph.name or "graph"
     for node in graph.nodes:
         proto = node_proto(node)

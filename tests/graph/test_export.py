@@ -3,6 +3,7 @@ import numpy as np
 import onnx
 import pytest
 
+import fakelowp
 from fakelowp.frontends.onnx_model import from_onnx, read_onnx
 from fakelowp.graph import Graph, Node, TensorType, export
 from fakelowp.graph.model import single_node
@@ -54,3 +55,11 @@ def test_weights_too_large_for_a_protobuf_go_beside_it(tmp_path, monkeypatch):
     assert (tmp_path / "big.onnx.data").stat().st_size == 16000
     onnx.checker.check_model(tmp_path / "big.onnx", full_check=True)
     np.testing.assert_equal(read_onnx(tmp_path / "big.onnx").constants, constants)
+
+
+def test_an_average_pool_keeps_glows_default_only_in_a_model_of_ours():
+    graph = single_node("AveragePool", {"x": X}, kernel_shape=(2, 2), pads=(1, 1, 1, 1))
+    ours, foreign = graph.to_onnx(), graph.to_onnx()
+    foreign.producer_name = "another"
+    corners = [fakelowp.run(each, X, "reference:glow")["y"].flat[0] for each in (graph, ours, foreign)]
+    assert corners == [0.25, 0.25, 1]
