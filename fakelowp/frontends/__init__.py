@@ -21,7 +21,7 @@ def load_model(model: Any, feeds: Any = None, init_net: Any = None) -> tuple[Gra
     given = {} if feeds is None else by_name(feeds)
     if isinstance(model, str | os.PathLike):
         model = Path(model)
-    if _is_caffe2(model):
+    if is_caffe2(model, init_net):
         from fakelowp.frontends.caffe2 import graph_from_nets
 
         graph, given = graph_from_nets(model, init_net, given)
@@ -40,9 +40,12 @@ def load_model(model: Any, feeds: Any = None, init_net: Any = None) -> tuple[Gra
     return graph, tensors
 
 
-def _is_caffe2(model: Any) -> bool:
-    if not isinstance(model, Path):
+def is_caffe2(model: Any, init_net: Any) -> bool:
+    if not isinstance(model, str | os.PathLike):
         return type(model).__name__ == "NetDef" or hasattr(model, "Proto")
+    model = Path(model)
+    if init_net is not None and model.suffix.lower() not in (".pb", ".onnx"):
+        return True  # whatever its file is called
     if model.suffix.lower() != ".pb" or not model.is_file():
         return model.suffix.lower() in _CAFFE2_SUFFIXES
     try:

@@ -229,3 +229,8 @@ def test_gemm_is_exported_as_fc_and_the_inexpressible_is_refused():
         net_from_graph(single_node("Swish", {"x": X}, alpha=2.0))
     with pytest.raises(fakelowp.Unsupported, match="pinned"):
         net_from_graph(graph_from_nets(net("ReluFakeFp16 X -> Y"), None, {"X": X})[0])
+
+
+def test_a_file_of_any_name_is_a_net_if_it_comes_with_an_init_net(tmp_path):
+    (path := tmp_path / "predict_net").write_bytes(PREDICT.SerializeToString())
+    assert fakelowp.run(path, {"X": X}, "reference", init_net=INIT)["Y"].tolist() == [[3.5], [0]]
