@@ -52,7 +52,7 @@ def fix(samples: Sequence[Sample], profile: Profile, tolerance: float, fallback:
     if profile.format not in (FP16, BF16):
         raise Error(f"fix writes fp16 or bf16 models, because ONNX's operators do not take {profile.format}")
     if any(sample.graph is not samples[0].graph for sample in samples):
-        raise Error("fix needs one graph for all samples, so give them the same inputs")
+        raise Error("fix needs one graph for all samples, so give them the same inputs and shapes")
     check_request(samples, profile, tolerance, fallback)
     search = _Search(samples, profile, tolerance, fallback)
     choices, ranks = search.mixer.choices, {name: array.ndim for name, array in search.true[0].items()}

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from fakelowp.errors import Error
-from fakelowp.frontends import load_model
+from fakelowp.frontends import is_caffe2, load_model
 from fakelowp.frontends.feeds import by_name, is_torch
 from fakelowp.graph import Graph, Tensors
 
 
 @dataclass(frozen=True)
 class Sample:
-    graph: Graph  # the same object for all samples, except a torch module's at other shapes
+    graph: Graph  # the same object for all samples, except a torch module's or a net's at other shapes
     feeds: Tensors
 
 
@@ -27,14 +27,15 @@ def load_samples(model: Any, feeds: Any, init_net: Any = None) -> list[Sample]:
         raise Error("give at least one sample of inputs")
     samples: list[Sample] = []
     graphs: dict[object, Graph] = {}
+    is_net = is_caffe2(model, init_net)
     for given in map(by_name, feeds if is_several else [feeds]):
-        key = _signature(given) if is_torch(model, "Module") else None
-        if key in graphs:
+        key = _signature(given) if is_net or is_torch(model, "Module") else None
+        if key in graphs and not is_net:  # a net's front end renames and converts its feeds
             graph, tensors = load_model(graphs[key], _tensors_of(given) if key else given)
         else:
             graph, tensors = load_model(model, given, init_net)
         if len(tensors) == len(_tensors_of(given)):  # else the graph has feeds built in, or splits them up
-            graphs[key] = graph
+            graph = graphs.setdefault(key, graph)
         samples.append(Sample(graph, tensors))
     return samples
 
@@ -44,7 +45,7 @@ def _tensors_of(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _signature(given: dict[str, Any]) -> object:
-    """What an exported module is specialised to."""
+    """What the graph of a module or a net is specialised to."""
     return tuple(
         (name, (np.shape(value), str(value.dtype)) if hasattr(value, "shape") else repr(value))
         for name, value in given.items()

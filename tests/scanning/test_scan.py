@@ -8,6 +8,7 @@ from click.testing import CliRunner
 import fakelowp
 from fakelowp.cli import main
 from fakelowp.scanning.measures import relative_error
+from tests.caffe2.nets import net
 from tests.frontends.onnx_builders import parse
 from tests.scanning.cases import CASES
 
@@ -181,3 +182,9 @@ def test_the_command(tmp_path, monkeypatch):
     assert (first["event"], first["magnitude"], first["harmful"]) == ("overflow", 90_000, True)
     for bad in (["--tolerance", "nan"], ["--profile", "fp17"], ["--inputs", "absent.npz"]):
         assert scan(*bad).exit_code == 2
+
+
+def test_a_caffe2_net_takes_samples_of_several_sizes_and_may_overwrite_its_input():
+    samples = [{"X": np.float32(each)} for each in ([1, 2], [3, 4], [1, 2, 300])]
+    (finding,) = fakelowp.scan(net("Sqr X -> X", outputs="X"), samples).harmful
+    assert (finding.event, finding.sample) == ("overflow", 2)
