@@ -53,7 +53,7 @@ class Profile:
     def format(self) -> Format:
         return self.arithmetic().format
 
-    def with_knobs(self, **given: Any) -> "Profile":
+    def with_knobs(self, /, **given: Any) -> "Profile":
         """This profile with each knob replaced for every operator, as in a backend string."""
         knobs = parse_knobs(given, repr(self.name))
         suffix = "".join(f",{name}={_plain(value)}".lower() for name, value in knobs.items())

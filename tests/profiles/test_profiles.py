@@ -94,3 +94,8 @@ def test_mutations_load_or_are_refused(tmp_path):
         with suppress(Error):
             outcomes.append(load_profile(path).arithmetic("MatMul"))
     assert 50 < len(outcomes) < 1400
+
+
+def test_a_knob_called_self_is_merely_unknown():
+    with pytest.raises(Error, match="unknown knob 'self'"):
+        load_profile("fp16,self=1")
