@@ -76,7 +76,8 @@ def _apply_block_scaling(
     a: np.ndarray, b: np.ndarray, profile: str
 ) -> tuple[np.ndarray, np.ndarray, str | Profile]:
     """With an MX format, both operands are rounded in blocks along k, and then multiplied as they are."""
-    name, knobs = split_options(profile)
+    name, given = split_options(profile)
+    knobs = {knob.lower(): value for knob, value in given.items()}
     format = canonical_name(knobs.get("format", ""))
     if format not in MX_FORMATS:
         return a, b, profile

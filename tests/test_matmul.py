@@ -165,3 +165,7 @@ def test_mx_operands_are_rounded_along_k():
 def test_bad_arguments(arguments, message):
     with pytest.raises(fakelowp.Error, match=message):
         fakelowp.matmul(**{"a": np.ones((2, 2)), "b": np.ones((2, 2)), **arguments})
+
+
+def test_an_mx_format_may_be_written_in_capitals():
+    assert fakelowp.matmul([2.1], [1], profile="FP16-ACC32,FORMAT=MXFP4,ROUNDING=UP") == 3
