@@ -73,6 +73,8 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch file beside `path`, which takes its place only if the block succeeds."""
     scratch = path.parent / f".{uuid.uuid4().hex}{path.suffix}"
     try:
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise Error(f"cannot write {path}: it is a device or a pipe, which a file would replace")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
