@@ -58,9 +58,12 @@ def keep(model: Any, feeds: Mapping[str, Any], backend: Backend, ready: Ready, s
             stamps = _stamps(graph)
             if stamps and all(changed < started - _SETTLED_NANOSECONDS for changed, *_ in stamps):
                 _kept = _Kept(ready, _call(model, feeds, backend), stamps)
-    elif type(model).__name__ == "ModelProto":
-        if came_before or sum(array.nbytes for array in graph.constants.values()) <= _CHEAP_TO_COPY:
-            _kept = _Kept(ready, _call(model, feeds, backend), copy.deepcopy(model))
+    elif type(model).__name__ == "ModelProto" and (came_before or _weight_bytes(graph) <= _CHEAP_TO_COPY):
+        _kept = _Kept(ready, _call(model, feeds, backend), copy.deepcopy(model))
+
+
+def _weight_bytes(graph: Graph) -> int:
+    return sum(array.nbytes for array in graph.constants.values())
 
 
 def _is_path(model: Any) -> bool:

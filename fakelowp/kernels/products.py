@@ -62,7 +62,7 @@ def run_product(
 
     if summation.adds_halves:
         result = run(optimistic=True)
-        sign_matters = "flush" in (each.subnormals for each in summation[1:4])
+        sign_matters = "flush" in (each.subnormals for each in summation[1:4] if each)
         if np.isfinite(result).all() and not (sign_matters and not result.all()):
             return result
     return run(optimistic=False)

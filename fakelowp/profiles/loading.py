@@ -134,6 +134,6 @@ def _lower_case_keys(table: dict[str, Any], where: str) -> dict[str, Any]:
 
 def _expect(value: Any, kind: type, what: str) -> Any:
     if not isinstance(value, kind):
-        wanted = {dict: "a table", list: "a list", str: "text"}[kind]
+        wanted = {"dict": "a table", "list": "a list", "str": "text"}[kind.__name__]
         raise Error(f"{what} must be {wanted}, not {value!r:.60}")
     return value

@@ -32,7 +32,7 @@ class Table:
     def values(self) -> np.ndarray:
         """The results as float32."""
         codes = np.frombuffer(self.bits, "<u2").astype(np.uint16)
-        return codes.view(self.format.dtype).astype(np.float32)
+        return codes.view(np.dtype(self.format.dtype)).astype(np.float32)
 
     def to_text(self) -> str:
         """A built-in table's name, or the differences between neighbours, which compress well."""

@@ -121,7 +121,7 @@ def int8_fc(
     if engine not in ("", "DNNLOWP"):
         raise unknown("engine", engine, ["DNNLOWP"])
     b, b_scale, b_zero = (*bias, None, None, None)[:3]
-    gemm_shape(x.shape, w.shape, b and b.shape, transB=1)
+    gemm_shape(x.shape, w.shape, b.shape if b else None, transB=1)
     wide, double, recipe = s.wide, s.in_float64, s.arithmetic.int8
     x_grid, w_grid, y_grid = _grid(s, x_scale, x_zero), _grid(s, w_scale, w_zero), _grid(s, y_scale, y_zero)
     weights = wide.sub(_integers(w), w_grid.zero).transpose((1, 0))
@@ -129,7 +129,8 @@ def int8_fc(
     unit = wide.mul(x_grid.scale, w_grid.scale).computed()
     if b:
         sums = double.add(
-            sums, _bias_levels(s, b, b_scale and b_zero and _grid(s, b_scale, b_zero), unit).computed()
+            sums,
+            _bias_levels(s, b, _grid(s, b_scale, b_zero) if b_scale and b_zero else None, unit).computed(),
         )
     multiplier = wide.div(unit, y_grid.scale).computed()
     if recipe == "caffe2" and engine != "DNNLOWP":

@@ -52,7 +52,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    gemm_shape(a.shape, b.shape, c and c.shape, transA, transB)
+    gemm_shape(a.shape, b.shape, c.shape if c else None, transA, transB)
     left = a.moved(np.swapaxes, -1, -2) if transA and a.ndim > 1 else a
     right = b.transpose((1, 0)) if transB else b
     if c and beta != 1:

@@ -40,7 +40,7 @@ _FORMULAS: dict[str, Callable[[Steps, Tensor, Axes], Tensor]] = {
 
 
 def _reduce(name: str, s: Steps, x: Tensor, axes: Tensor | None = None, **attributes: int) -> Tensor:
-    layout = reduction(x.shape, axes and axes.array(), **attributes)
+    layout = reduction(x.shape, axes.array() if axes else None, **attributes)
     rows = x.transpose(layout.order).reshape((layout.rows, layout.terms))
     return s.result(_FORMULAS[name](s, rows, [1])).reshape(layout.shape)
 

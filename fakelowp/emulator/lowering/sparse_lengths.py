@@ -216,7 +216,7 @@ def sparse_lengths_reduce(
     bits: int = 0,
     mean: int = 0,
 ) -> Tensor:
-    check_segments(table.shape, indices.array(), lengths.array(), weights and weights.shape)
+    check_segments(table.shape, indices.array(), lengths.array(), weights.shape if weights else None)
     if not bits and not format_of(table.dtype):
         raise Error(f"the table must hold floats, not {table.dtype}")
     row = (fused_columns(table.shape, table.dtype, bits),) if bits else table.shape[1:]

@@ -35,9 +35,8 @@ def _taps(x: Tensor, windows: Windows, fill: Any) -> Tensor:
     space = aligned_empty((batch, *padded_sizes, pitch), "float64" if x.dtype == np.float64 else "float32")
     space.fill(fill)
     padded = np.moveaxis(space[..., :channels], -1, 1)
-    padded[..., *(slice(first, first + size) for first, size in zip(windows.before, sizes, strict=True))] = (
-        values
-    )
+    inside = [slice(first, first + size) for first, size in zip(windows.before, sizes, strict=True)]
+    padded[:, :, *inside] = values
     steps = np.multiply([windows.strides, windows.dilations], padded.strides[2:]).ravel().tolist()
     view = as_strided(
         padded, (batch, channels, *windows.counts, *windows.kernel), (*padded.strides[:2], *steps)
@@ -49,7 +48,7 @@ def _taps(x: Tensor, windows: Windows, fill: Any) -> Tensor:
 def conv(
     s: Steps, x: Tensor, w: Tensor, b: Tensor | None = None, *, group: int = 1, **placement: Any
 ) -> Tensor:
-    windows = conv_windows(x.shape, w.shape, b and b.shape, group, **placement)
+    windows = conv_windows(x.shape, w.shape, b.shape if b else None, group, **placement)
     rank, filters, channels = x.ndim - 2, w.shape[0] // group, w.shape[1]
     has_holes = s.arithmetic.padding == "skip" and not s.arithmetic.alignment_bits and x.dtype != np.float64
     has_holes = has_holes and any((*windows.before, *windows.after))
@@ -136,7 +135,7 @@ def resize(
     s: Steps, x: Tensor, *geometry: Tensor | None, extrapolation_value: float = 0.0, **attributes: Any
 ) -> Tensor:
     outside, rank = np.zeros((), bool), x.ndim
-    for taps in resize_taps(x.shape, *(each and each.array() for each in geometry), **attributes):
+    for taps in resize_taps(x.shape, *(each.array() if each else None for each in geometry), **attributes):
         terms = [Tensor.of(x.array().take(indices, taps.axis), x.rounding) for indices in taps.indices]
         if taps.weights is not None:
             weights = (
