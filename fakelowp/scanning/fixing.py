@@ -11,8 +11,9 @@ from fakelowp.backends.protocol import Backend
 from fakelowp.checking import with_fallback
 from fakelowp.errors import Error, Unsupported
 from fakelowp.graph import Graph, Node
+from fakelowp.graph.precision import float_formats
 from fakelowp.profiles import Profile
-from fakelowp.profiles.formats import BF16, FP16
+from fakelowp.profiles.formats import BF16, FP16, FP64
 from fakelowp.scanning.findings import Finding, Scan
 from fakelowp.scanning.measures import worst_error
 from fakelowp.scanning.mixing import Mixer
@@ -53,6 +54,8 @@ def fix(samples: Sequence[Sample], profile: Profile, tolerance: float, fallback:
         raise Error(f"fix writes fp16 or bf16 models, because ONNX's operators do not take {profile.format}")
     if any(sample.graph is not samples[0].graph for sample in samples):
         raise Error("fix needs one graph for all samples, so give them the same inputs and shapes")
+    if float_formats(samples[0].graph) == {FP64}:
+        raise Error("fix does not convert float64, so nothing would be narrow; export the model in float32")
     check_request(samples, profile, tolerance, fallback)
     search = _Search(samples, profile, tolerance, fallback)
     choices, ranks = search.mixer.choices, {name: array.ndim for name, array in search.true[0].items()}

@@ -129,3 +129,10 @@ def test_bad_requests(fix, arguments, message):
     result = fix(CASES["stall"].model, CASES["stall"].feeds, *arguments)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_a_float64_model_is_refused_and_not_called_sound(tmp_path):
+    onnx.save(parse("(double[1] x) => (double[1] y) { y = Mul(x, x) }"), model := tmp_path / "model.onnx")
+    np.savez(inputs := tmp_path / "in.npz", x=[300.0])
+    result = CliRunner().invoke(main, ["fix", str(model), "--inputs", str(inputs)])
+    assert result.exit_code == 2 and "export the model in float32" in result.output
