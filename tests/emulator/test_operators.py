@@ -129,3 +129,10 @@ def test_intermediates_are_freed_as_they_die():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 3 * x.nbytes
+
+
+def test_a_shared_weight_is_flipped_anew_for_another_grouping():
+    nodes = tuple(Node("ConvTranspose", ("x", "w"), (f"y{group}",), {"group": group}) for group in (1, 2))
+    graph = Graph(nodes, {"x": TensorType()}, ("y1", "y2"), {"w": np.float32([[[2]], [[3]]])})
+    outputs = fakelowp.run(graph, {"x": np.ones((1, 2, 1), np.float32)})
+    assert (outputs["y1"].tolist(), outputs["y2"].tolist()) == ([[[5]]], [[[2], [3]]])

@@ -74,7 +74,9 @@ def conv(
 @lowers("ConvTranspose")
 def conv_transpose(s: Steps, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
     spread, flipped, placement = transposed_as_conv(x.array(), w.array(), **attributes)
-    weights = w.remembered("flipped", lambda: Tensor.of(flipped, w.rounding, constant=w.memo is not None))
+    weights = w.remembered(
+        ("flipped", flipped.shape), lambda: Tensor.of(flipped, w.rounding, constant=w.memo is not None)
+    )
     return conv(s, Tensor.of(spread, x.rounding), weights, b, **placement)
 
 
