@@ -80,6 +80,8 @@ def _from_document(given: dict[str, Any], name: str) -> Profile:
     def section(key: str, kind: type) -> Any:
         return _expect(document.get(key, kind()), kind, f"{key} in {where}")
 
+    if "," in section("base", str):
+        raise Error(f"base in {where} must be a profile's name alone; write each knob on a line of its own")
     base = load_builtin(section("base", str)) if "base" in document else Profile(name)
     operators = dict(base.operators)
     for key, knobs in section("operators", dict).items():

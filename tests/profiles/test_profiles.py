@@ -70,6 +70,7 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
         ('base = "../other.toml"', "unknown profile"),
         ('[tables.fp16]\nExp = "zlib:AAAA"', "table"),
         ("format =", "not valid TOML"),
+        ('base = "fp16,fma=true"', "name alone"),
         ("", "empty"),
     ],
 )

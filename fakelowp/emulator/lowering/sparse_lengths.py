@@ -90,10 +90,13 @@ class Bags:
 
 def _stepwise(bags: Bags) -> Tensor:
     s, arithmetic = bags.s, bags.s.arithmetic
+    sums = s.at(arithmetic.for_sums)
 
     def update(row: Row) -> Tensor:
-        dequantised = s.add(s.mul(row.element, s.step(row.scale)), s.step(row.bias))
-        value, sums = dequantised if bags.bits else bags.from_table(row.element), s.at(arithmetic.for_sums)
+        if bags.bits:
+            value = s.add(s.mul(row.element, s.step(row.scale)), s.step(row.bias))
+        else:
+            value = bags.from_table(row.element)
         if arithmetic.for_products is None:
             return sums.fma(bags.weight(row), value, row.total)
         return sums.add(row.total, s.at(arithmetic.for_products).mul(bags.weight(row), value))
