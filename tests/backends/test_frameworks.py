@@ -92,10 +92,10 @@ def test_an_extensions_operators_are_checked(extension):
     half = {"x": feeds["x"].astype(np.float16)}
     assert examine(single_node("Tanh", half), half, right, "exact").verdict is Verdict.UNSUPPORTED
 
-    nodes = Node("my_tanh", ("x",), ("y",), domain="custom"), Node("Neg", ("y",), ("z",))
+    nodes = Node("Neg", ("x",), ("y",)), Node("my_tanh", ("y",), ("z",), domain="custom")
     custom = Graph(nodes, {"x": TensorType.of(feeds["x"])}, ("z",))
     np.testing.assert_allclose(fakelowp.run(custom, feeds, right)["z"], -np.tanh(feeds["x"]), 1e-6)
-    assert not real_backend("mxnet").supports(nodes[0], custom)
+    assert not real_backend("mxnet").supports(nodes[1], custom)
     with pytest.raises(fakelowp.Error, match="did you mean 'my_tanh'"):
         real_backend(f"mxnet,library={extension},Tanh=my_tan")
 
