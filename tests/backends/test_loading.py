@@ -121,5 +121,5 @@ def test_strings_that_pick_code_are_recognised(faulty_plug_in):
 
 
 def test_a_plug_in_that_does_not_import_is_named(faulty_plug_in):
-    with pytest.raises(fakelowp.Error, match="cannot load the backend broken.*no_such_module"):
+    with pytest.raises(fakelowp.Error, match=r"cannot load the backend broken.*no_such_module"):
         load_backend("broken")

@@ -26,7 +26,8 @@ _FATAL_ONLY = 4  # errors arrive as exceptions
 class OnnxRuntime(Compiler):
     needs_static_shapes = False
     refusal = re.compile(
-        r"(?i)NOT_IMPLEMENTED|unsupported|not supported|only supports?|No Op registered|not a registered|Type Error: Type"
+        r"(?i)NOT_IMPLEMENTED|unsupported|not supported|only supports?"
+        r"|No Op registered|not a registered|Type Error: Type"
         r"|fallback to CPU EP has been explicitly disabled|official support for domain"
     )
 
