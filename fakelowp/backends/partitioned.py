@@ -47,8 +47,8 @@ class PartitionedProgram:
 
     def __init__(self, graph: Graph, parts: Sequence[tuple[Backend, Graph]]) -> None:
         self.graph = graph
-        self.placement = {node.name: backend.name for backend, part in parts for node in part.nodes}
         self._stages = [_Stage(backend, part, graph.constant_names) for backend, part in parts]
+        self.placement = {node: name for stage in self._stages for node, name in stage.placement.items()}
         self._reads = Counter(name for _, part in parts for name in part.inputs) + Counter(graph.outputs)
 
     def __call__(self, feeds: Mapping[str, np.ndarray]) -> Tensors:
@@ -90,6 +90,12 @@ class _Stage:
             graph = replace(self.graph, inputs=inputs, constants={**self.graph.constants, **constants})
             self._programs[shapes] = self.backend.compile(graph.bound_to(feeds))
         return self._programs[shapes](feeds)
+
+    @property
+    def placement(self) -> Mapping[str, str]:
+        """The backend may have a fallback of its own, which shows once the part is compiled."""
+        inner = getattr(next(iter(self._programs.values()), None), "placement", None)
+        return inner or {node.name: self.backend.name for node in self.graph.nodes}
 
     def _as_declared(self, name: str, array: np.ndarray) -> np.ndarray:
         """A profile may give results wider than their declared type, which only a profile can take."""

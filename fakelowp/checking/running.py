@@ -119,6 +119,6 @@ def require_work(backend: Backend, placement: Mapping[str, str]) -> None:
     if own in runners:
         return
     # A backend that partitions inside a worker is named there without the worker's options.
-    heads = {name.partition(",")[0] for name in runners}
-    if isinstance(backend, Partitioned) or own.partition(",")[0] not in heads:
+    fallback = backend.fallback.name if isinstance(backend, Partitioned) else None
+    if own.partition(",")[0] not in {name.partition(",")[0] for name in runners if name != fallback}:
         raise Unsupported(f"{own} ran no node; {' and '.join(sorted(runners))} ran them all")

@@ -166,3 +166,11 @@ def test_a_damaged_file_runs_or_is_refused(exp_log, tmp_path):
         except fakelowp.Error:
             refused += 1
     assert 100 < refused < 300
+
+
+def test_a_fallback_inside_a_worker_is_not_hidden_by_one_outside(exp_log):
+    options = f"fallback={FP32},isolate=true"
+    placement = fakelowp.check(model(), FEEDS, f"exp_log,{options}", fallback="exact").placement
+    assert list(placement.values()) == [FP32, "exp_log", "exp_log"]
+    with pytest.raises(fakelowp.Error, match="ran no node"):
+        fakelowp.check(model(), FEEDS, f"exp_log,reject=true,{options}", fallback="exact")
