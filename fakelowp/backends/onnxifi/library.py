@@ -10,6 +10,7 @@ from typing import Any
 
 from fakelowp.backends.onnxifi import abi
 from fakelowp.backends.shared_objects import open_shared_object
+from fakelowp.backends.workers import Caveat
 from fakelowp.errors import BackendFailure, Error
 
 # gflags' `std::string SetCommandLineOption(const char *, const char *)`, in its two namespaces.
@@ -85,7 +86,7 @@ class Library:
                     raise Error(f"{self.path} has no flag {name} that takes the value {value!r}")
             elif not (set_option := self.extension(None, "onnxSetOption")) or set_option(*arguments):
                 warnings.warn(
-                    f"{self.path} offers no way to set {name}, so its own value stands", stacklevel=1
+                    f"{self.path} offers no way to set {name}, so its own value stands", Caveat, stacklevel=1
                 )
 
 

@@ -10,6 +10,7 @@ from ctypes import byref, c_int32, c_size_t, c_uint64, c_void_p
 
 from fakelowp.backends.onnxifi import abi
 from fakelowp.backends.onnxifi.library import Library
+from fakelowp.backends.workers import Caveat
 from fakelowp.errors import BackendFailure, CompileFailure, Hang, Unsupported
 from fakelowp.frontends.caffe2.blobs import Blob
 
@@ -60,6 +61,7 @@ class Session:
                 warnings.warn(
                     f"{library.path} offers onnxSetIOAndRunGraph without both onnxWaitEventFor and "
                     "onnxGetCurrentBatchSize; fakelowp can run it, but Caffe2 cannot",
+                    Caveat,
                     stacklevel=1,
                 )
             self._resources = stack.pop_all()

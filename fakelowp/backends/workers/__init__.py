@@ -3,5 +3,9 @@
 import signal
 
 
+class Caveat(UserWarning):
+    """A warning that the user must see, though the rest of what a worker prints is not shown."""
+
+
 def signal_name(number: int) -> str:
     return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")

@@ -16,6 +16,7 @@ import socket
 import struct
 import sys
 import traceback
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -92,13 +93,24 @@ def _die_with_parent(lifeline: int) -> None:
 def _serve(channel: socket.socket, script: str) -> None:
     """Answers each request by calling the function of that name in `script`."""
     functions = runpy.run_path(script)
+    caveats: list[str] = []
+    show = warnings.showwarning
+
+    def keep_or_show(message: Any, category: Any, *where: Any) -> None:
+        if category.__name__ == "Caveat":
+            caveats.append(str(message))
+        else:
+            show(message, category, *where)
+
+    warnings.showwarning = keep_or_show  # type: ignore[assignment]
     while True:
         try:
             name, arguments = receive(channel)
         except EOFError:
             return
         try:
-            send(channel, {"result": functions[name](*arguments)})
+            send(channel, {"result": functions[name](*arguments), "caveats": caveats})
+            caveats.clear()
         except Exception as error:
             traceback.print_exc()
             kinds = [kind.__name__ for kind in type(error).__mro__]

@@ -6,13 +6,14 @@ import socket
 import subprocess
 import tempfile
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from fakelowp.backends.workers import channel, signal_name
+from fakelowp.backends.workers import Caveat, channel, signal_name
 from fakelowp.errors import BackendFailure, CompileFailure, Crash, Error, Hang, Unsupported
 
 # Importing a framework is not the backend's work, so a short timeout does not apply to it.
@@ -129,6 +130,8 @@ class Worker:
             process.close()  # its late answer would be taken for that of the next request
             raise
         if "result" in reply:
+            for caveat in reply["caveats"]:
+                warnings.warn(caveat, Caveat, stacklevel=1)
             return reply["result"]
         kind = next((_ERRORS[name] for name in reply["kinds"] if name in _ERRORS), None)
         if kind and not issubclass(kind, BackendFailure):

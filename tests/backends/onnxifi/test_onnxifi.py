@@ -221,7 +221,7 @@ def test_glow_flags_reach_the_library(toy, macro):
 
 def test_what_caffe2_would_trip_over_is_pointed_out(toy):
     with pytest.warns(UserWarning, match="no way to set glow_global_fp16"):
-        Onnxifi(toy("PLAIN"), glow_global_fp16="1")
+        load_backend(f"onnxifi,library={toy('PLAIN')},glow_global_fp16=1")  # from its worker
     with pytest.warns(UserWarning, match="onnxGetCurrentBatchSize"):
         assert_array_equal(run_one(Onnxifi(toy("NO_BATCH_SIZE")), "Relu"), np.maximum(X, 0))
 
