@@ -71,7 +71,10 @@ def names_code(text: str) -> bool:
     """
     spec = Spec.parse(text)
     entry = find_entry(spec.name)
-    return bool(entry and entry.plug_in) or any(key.lower() == "library" for key, _ in spec.options)
+    return bool(entry and entry.plug_in) or any(
+        key.lower() == "library" or (key.lower() == "fallback" and names_code(value))
+        for key, value in spec.options
+    )
 
 
 def _resolve(text: str) -> tuple[Spec, Entry]:

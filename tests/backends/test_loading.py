@@ -116,7 +116,9 @@ def test_registered_backends_get_their_options(monkeypatch):
 
 
 def test_strings_that_pick_code_are_recognised(faulty_plug_in):
-    assert all(map(names_code, ["faulty", "mxnet,library=x.so", "onnxifi, LIBRARY = x.so"]))
+    assert all(
+        map(names_code, ["faulty", "mine,fallback=faulty", "mxnet,library=x.so", "onnxifi, LIBRARY = x.so"])
+    )
     assert not any(map(names_code, ["tvm,format=fp16", "emulator:h100", "exact"]))
 
 
