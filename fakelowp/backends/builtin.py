@@ -1,6 +1,7 @@
 """The backends that follow a profile: the reference, `exact` and the emulator."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from fakelowp.graph import Graph, Node
@@ -57,3 +58,9 @@ class Emulator(ProfileBackend):
         from fakelowp.emulator import EmulatorEngine
 
         return EmulatorEngine()
+
+
+PROFILE_BACKENDS: dict[str, Callable[[Profile], ProfileBackend]] = {
+    "reference": Reference,
+    "emulator": Emulator,
+}

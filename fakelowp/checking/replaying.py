@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fakelowp.backends import Backend, load_backend, names_code
-from fakelowp.backends.builtin import Emulator, Reference
+from fakelowp.backends.builtin import PROFILE_BACKENDS
 from fakelowp.backends.loading import Spec
 from fakelowp.backends.registry import find_entry
 from fakelowp.checking.examining import examine
@@ -24,7 +24,6 @@ from fakelowp.frontends.feeds import check_sizes, checked_feeds
 from fakelowp.graph.custom import is_registered
 from fakelowp.profiles import Profile
 
-_ENGINES = {"reference": Reference, "emulator": Emulator}
 _ISOLATION = re.compile(r",(?:isolate|timeout)=[\w.+-]+")
 _PLAIN_VALUE = re.compile(r"(?!.*\.\.)(\d[\d.]*|[\w:+-]*)")  # a number or a word, and so no path
 
@@ -74,10 +73,10 @@ def _restored(side: Side, given: Any, flag: str, dump: Dump) -> Backend:
 
 def _recorded_backend(side: Side, flag: str, dump: Dump) -> Backend:
     engine = re.split("[:,]", side.name)[0]
-    if engine in _ENGINES and side.profile:
+    if engine in PROFILE_BACKENDS and side.profile:
         if isolation := _ISOLATION.findall(side.name):
             return load_backend(f"{engine}:{_as_file(side.profile)}{''.join(isolation)}")
-        return _ENGINES[engine](side.profile)
+        return PROFILE_BACKENDS[engine](side.profile)
     spec = Spec.parse(side.name)
     is_plain = not spec.profile and all(_PLAIN_VALUE.fullmatch(value) for _, value in spec.options)
     if not (find_entry(spec.name) and is_plain) or names_code(side.name):

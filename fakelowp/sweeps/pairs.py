@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fakelowp.backends import Backend, load_backend
-from fakelowp.backends.builtin import Emulator, Reference
+from fakelowp.backends.builtin import PROFILE_BACKENDS
 from fakelowp.backends.loading import Spec
 from fakelowp.checking import baseline_for, choose_criterion
 from fakelowp.checking.running import profile_of
@@ -18,8 +18,6 @@ from fakelowp.profiles import Format, Profile, load_profile, profile_from_toml
 from fakelowp.profiles.formats import FP16, FP32, FP64, format_of
 from fakelowp.profiles.loading import split_options
 from fakelowp.strategies.catalogue import float_dtype
-
-PROFILE_BACKENDS = {"emulator": Emulator, "reference": Reference}
 
 
 @dataclass(frozen=True)

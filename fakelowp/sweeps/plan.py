@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from fakelowp import __version__
+from fakelowp.backends.builtin import PROFILE_BACKENDS
 from fakelowp.backends.loading import Spec
 from fakelowp.errors import Error
 from fakelowp.graph.custom import LIBRARY_PATHS
 from fakelowp.strategies import REGIMES
 from fakelowp.sweeps.drawing import default_operators, is_custom, operators_named, require_cases
-from fakelowp.sweeps.pairs import PROFILE_BACKENDS, Pair, load_bench
+from fakelowp.sweeps.pairs import Pair, load_bench
 from fakelowp.sweeps.settings import MOST_EXAMPLES, PLAN_KEYS, SWEEP_KEYS, parse_settings, read_versioned
 
 VERSION = 1
