@@ -55,3 +55,9 @@ def test_the_main_job_runs_from_an_installation(version, source, tmp_path):
     call("fakelowp", "sweep", "SpatialBN", "FC", "Sigmoid", "--examples", 10, cwd=elsewhere, env=bare)
     assert set(environment.rglob("*")) == before, "a read-only installation must work"
     call("python", "-c", "from importlib.util import find_spec; assert not find_spec('caffe2')", env=bare)
+
+
+def test_the_readme_s_first_command_sets_a_fresh_clone_up(tmp_path):
+    """Its second command is the one that runs these tests."""
+    call("git", "clone", "--quiet", ROOT, tmp_path / "clone")
+    assert "SpatialBN" in call("scripts/fakelowp", "sweep", "SpatialBN", cwd=tmp_path / "clone")

@@ -1,8 +1,10 @@
 """The matrix product whose every product and partial sum is rounded as a profile says."""
 
+import math
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import product
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -55,24 +57,15 @@ def run_product(
     seed: int,
 ) -> np.ndarray:
     rows, dtype = schedule(order, right.panels.shape[-2]), dtype_for(summation.sums.format)
-
-    def run(optimistic: bool) -> np.ndarray:
-        tiling = (summation.tile_rows, left, term_rank, right, start, dtype, seed)
-        return run_tiles(_generate, (summation, optimistic), (rows, len(rows)), *tiling)
-
-    if summation.adds_halves:
-        result = run(optimistic=True)
-        sign_matters = "flush" in (each.subnormals for each in summation[1:4] if each)
-        if np.isfinite(result).all() and not (sign_matters and not result.all()):
-            return result
-    return run(optimistic=False)
+    tiling = (summation.tile_rows, left, term_rank, right, start, dtype, seed)
+    return run_tiles(_generate, (summation,), (rows, len(rows)), *tiling)
 
 
 def _add_scaled_halves(total: Value, term: Value, scale: float, rounding: Rounding) -> Value:
     """total + term × scale, rounded to 11 bits by Veltkamp's splitting, which beats converting.
 
     A sum of halves is exact when subnormal. Totals are kept so large that, well before fp16 would
-    overflow, the splitting overflows float32 and leaves a NaN, and the caller starts again with care.
+    overflow, the splitting overflows float32 and leaves a NaN, and the tile starts again with care.
     """
     exact = term.intrinsic("fma", scale, total) if term.emitter.target.has_fma else term * scale + total
     split = exact * (2**13 + 1)
@@ -86,13 +79,13 @@ def _cheapened(rounding: Rounding) -> Rounding:
     )
 
 
-def _generate(e: Emitter, summation: Summation, optimistic: bool) -> None:
+def _generate(e: Emitter, summation: Summation) -> None:
     operands, products, sums, totals, has_holes = summation
     dtype = dtype_for(sums.format)
     tiles = Tiles(e, summation.tile_rows, dtype_for(operands), operands, dtype)
     runner = ScheduleRunner(e, ELEMENTS[dtype], summation.tile_rows * PANEL_VECTORS)
 
-    def accumulate(total: Value, a: Value, b: Value) -> Value:
+    def accumulate(optimistic: bool, total: Value, a: Value, b: Value) -> Value:
         if has_holes:
             hole = a.bits.equals(HOLE_BITS)
             a, b = (hole.select(0, factor).known(operands) for factor in (a, b))
@@ -104,25 +97,28 @@ def _generate(e: Emitter, summation: Summation, optimistic: bool) -> None:
             )
         return operations.add(total, operations.multiply(a, b, rounding=products), rounding=sums)
 
-    def term(k: Value, *partial_sums: Value) -> list[Value]:
+    def term(optimistic: bool, k: Value, *partial_sums: Value) -> list[Value]:
         updated = []
         for place, (a, b) in enumerate(product(*tiles.factors(k))):
             tiles.seed_randomness(k, place)
-            updated.append(accumulate(partial_sums[place].known(sums.format), a, b))
+            updated.append(accumulate(optimistic, partial_sums[place].known(sums.format), a, b))
         return updated
 
-    def join(rounding: Rounding, a: Value, b: Value, number: Value, place: Value) -> Value:
+    def join(optimistic: bool, rounding: Rounding, a: Value, b: Value, number: Value, place: Value) -> Value:
         if optimistic:
             return _add_scaled_halves(a, b, 1, rounding)
         tiles.seed_randomness(number, place)
         return operations.add(a.known(sums.format), b.known(sums.format), rounding=rounding)
 
-    def tile(start: list[Value]) -> list[Value]:
-        joins = (partial(join, sums), partial(join, totals))
-        if optimistic:
-            return [
-                total * (1 / _SCALE) for total in runner.run([each * _SCALE for each in start], term, joins)
-            ]
-        return runner.run(start, term, joins)
+    def run(optimistic: bool, start: list[Value]) -> list[Value]:
+        joins = (partial(join, optimistic, sums), partial(join, optimistic, totals))
+        return runner.run(start, partial(term, optimistic), joins)
 
-    tiles.for_each(tile)
+    def optimistic_first(start: list[Value]) -> list[Value]:
+        results = [total * (1 / _SCALE) for total in run(True, [each * _SCALE for each in start])]
+        doubts = [~(abs(each) < math.inf) for each in results]
+        if any(each and each.subnormals == "flush" for each in (products, sums, totals)):
+            doubts += [each.equals(0) for each in results]
+        return e.branch(reduce(or_, doubts).any(), lambda: run(False, start), lambda: results, rare=True)
+
+    tiles.for_each(optimistic_first if summation.adds_halves else partial(run, False))

@@ -76,7 +76,7 @@ def test_the_vector_width_does_not_change_the_bits(digest_on_this_cpu):
 def test_kernels_compile_for_avx512():
     target = Target(current_target().triple, "sapphirerapids", ("+avx2", "+f16c", "+fma", "+avx512f"))
     sums = load_profile("fp16").arithmetic().for_sums
-    assert jit.compile_object(products._generate, (products.Summation(FP16, None, sums, sums), False), target)
+    assert jit.compile_object(products._generate, (products.Summation(FP16, None, sums, sums),), target)
     assert jit.compile_object(tensor_cores._generate, (FP16, Rounding(FP32, "toward_zero"), 23, True), target)
 
 
