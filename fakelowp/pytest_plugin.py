@@ -86,8 +86,8 @@ def _checked_backend(text: str) -> str:
     from fakelowp.backends import load_backend
     from fakelowp.backends.loading import Spec
 
-    load_backend(text)
-    spec = Spec.parse(text)
+    name = load_backend(text).name
+    spec = Spec.parse(name if name.startswith("emulator:") else text)  # a bare profile means the emulator
     if not spec.profile.lower().endswith(".toml"):
         return text
     return str(replace(spec, profile=str(Path(spec.profile).expanduser().absolute())))

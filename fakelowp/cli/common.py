@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import click
 
+from fakelowp.errors import Error
 from fakelowp.strict_json import to_json
 
 if TYPE_CHECKING:
@@ -138,6 +139,13 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], title: st
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
     console().print(table)
+
+
+def refuse_overwriting(option: str, output: Path, *read: Path | None) -> None:
+    if output.is_dir() or (
+        output.exists() and any(each and each.exists() and output.samefile(each) for each in read)
+    ):
+        raise Error(f"{output} is a folder or one of the files to read; choose another {option}")
 
 
 def finish(found: bool) -> NoReturn:

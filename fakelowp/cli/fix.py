@@ -5,9 +5,8 @@ from pathlib import Path
 import click
 
 from fakelowp.backends import load_backend
-from fakelowp.cli.common import PATH, finish, print_json
+from fakelowp.cli.common import PATH, finish, print_json, refuse_overwriting
 from fakelowp.cli.scan import sample_options
-from fakelowp.errors import Error
 from fakelowp.files import write_file
 from fakelowp.graph.export import save_onnx
 from fakelowp.pages import visible
@@ -38,10 +37,7 @@ def command(
     loaded, second = load_profile(profile), None if fallback is None else load_backend(fallback)
     samples = load_samples(model, list(inputs), init_net)
     output = output or model.with_name(f"{model.stem}-mixed.onnx")
-    if output.is_dir() or (
-        output.exists() and any(map(output.samefile, (model, *inputs, *samples[0].graph.sources)))
-    ):
-        raise Error(f"{output} is a folder or one of the files to read; choose another --output")
+    refuse_overwriting("--output", output, model, init_net, *inputs, *samples[0].graph.sources)
     result = fix(samples, loaded, tolerance, second)
     names = output.with_suffix(".fp32.txt")
     if result.graph:

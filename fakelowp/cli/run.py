@@ -32,6 +32,7 @@ def command(
     from fakelowp.checking import run
     from fakelowp.frontends.tensor_files import write_tensors
 
+    common.refuse_overwriting("--output", output, model, init_net, inputs)
     try:
         outputs = run(model, inputs, backend, init_net=init_net, fallback=fallback)
     except BackendFailure as failure:

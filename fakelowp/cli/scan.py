@@ -14,6 +14,7 @@ from fakelowp.cli.common import (
     library_option,
     model_argument,
     print_json,
+    refuse_overwriting,
 )
 from fakelowp.files import write_file
 from fakelowp.pages import visible
@@ -74,6 +75,8 @@ def command(
     Runs MODEL under a profile beside a run in fp32, and prints the causes of their difference, most
     harmful first. The exit status is 1 if any is harmful.
     """
+    if report:
+        refuse_overwriting("--report", report, model, init_net, *inputs)
     result = scan(model, list(inputs), profile, tolerance=tolerance, fallback=fallback, init_net=init_net)
     if as_json:
         print_json(result.to_json())

@@ -138,3 +138,14 @@ def test_a_bad_option_value_is_a_json_error_too():
     result = cli("check", "model.onnx", "--seed", "soon", "--json")
     assert result.exit_code == 2
     assert "--seed" in strict(result.stdout)["error"]
+
+
+@pytest.mark.parametrize(
+    ("command", "option"), [("run", "--output"), ("scan", "--report"), ("fix", "--output")]
+)
+def test_a_command_does_not_write_over_its_inputs(tmp_path, command, option):
+    model, _, inputs = saved(tmp_path, *matmul())
+    before = inputs.read_bytes()
+    result = cli(command, model, "--inputs", inputs, option, inputs)
+    assert (result.exit_code, inputs.read_bytes()) == (2, before)
+    assert f"choose another {option}" in result.output
