@@ -67,14 +67,18 @@ class Products:
     def cost(self) -> float:
         return 0.25 + self.a.shape[-1] * (0.07 + self.results.size * 6e-5)
 
-    @np.errstate(all="ignore")
     def wrong(self, guess: Guess) -> np.ndarray:
+        return differing(self.computed(guess), self.results)
+
+    @np.errstate(all="ignore")
+    def computed(self, guess: Guess) -> np.ndarray:
+        """The reference's results."""
         if guess.get("lane_fold") == "sequential":  # one empty lane does what many do, and is quicker
             size = guess.get("block") or -(-self.a.shape[-1] // (guess.get("split") or 1))
             guess = {**guess, "lanes": min(guess.get("lanes") or 1, size + 1, self.a.shape[-1] + 1)}
         unit = Unit(arithmetic_of(guess), stream_of(0))
         sums = dot(unit, unit.input(self.a), unit.input(self.b))
-        return differing(unit.result(sums) if guess[ROUNDED] else sums.astype(np.float32), self.results)
+        return unit.result(sums) if guess[ROUNDED] else sums.astype(np.float32)
 
     def emulated(self, guess: Guess) -> np.ndarray:
         """The emulator's results for the first of the stack."""

@@ -61,6 +61,20 @@ def _shifts(top: int, lowest: int) -> np.ndarray:
     return signs * np.stack([big, small, big])
 
 
+def carried_ties(format: Format) -> Operands:
+    """Terms that carry two bits up, to a tie of the format, and a small one that may break the tie.
+
+    Even a rounded result then shows whether a tensor core kept the small term's bits after adding it.
+    """
+    top, lowest = min(format.max_exponent - 3, 12), format.min_exponent - format.mantissa_bits
+    half_ulp = 2.0 ** (1 - format.mantissa_bits)
+    depths = range(format.mantissa_bits, min(top - lowest, _DEEPEST) + 1)
+    small = [size * 2.0**-depth for depth in depths for size in (1, -1, 1.5, -1.5)]
+    a = np.ldexp([(1.5, 1.75, tie * half_ulp, each) for tie in (1, 3) for each in small], top)
+    b = np.array([(1.5, 1, 1, 1), (-1.5, -1, -1, -1), (1.5, 1, 1, 2.0 ** max(format.min_exponent, -6))])
+    return a, b.T
+
+
 def across_blocks(operands: Operands, block: int) -> Operands:
     """The last term in the next block, after the others."""
     last = len(operands[1]) - 1

@@ -81,12 +81,30 @@ def single_sites(guess: Guess) -> Iterator[Guess]:
     yield from grid(accumulator_subnormals=SUBNORMALS, block_subnormals=[_at(guess, "block_subnormals")])
 
 
+def sites_with_results(guess: Guess) -> Iterator[Guess]:
+    """Rounding the results can pass for a site's rounding, and then hides what that site does."""
+    return ({**change, ROUNDED: not guess[ROUNDED]} for change in single_sites(guess))
+
+
 def one_site_apart(guess: Guess) -> Iterator[Guess]:
     """A fresh start for a family, which leaves a wrong general knob and the exceptions that patch it."""
     for family, values in FAMILIES.items():
         for site in SITES[family]:
             for change in grid(**{family: values, site: values}):
                 yield {**dict.fromkeys(SITES[family]), **change}
+
+
+def all_modes(guess: Guess) -> Iterator[Guess]:
+    """One site's rounding can pass for the next one's, so they change together."""
+    modes, inputs = FAMILIES["rounding"], [_at(guess, "input_rounding")]
+    yield from grid(fma=[False], product_rounding=modes, accumulator_rounding=modes)
+    yield from grid(rounding=modes, input_rounding=inputs, accumulator_rounding=[None], **{ROUNDED: _EITHER})
+
+
+def narrow_sums(guess: Guess) -> Iterator[Guess]:
+    """Summing in the format can pass for rounding the products or the results to it."""
+    sites = {f"accumulator_{family}": values for family, values in FAMILIES.items()}
+    return grid(accumulator=[guess["format"]], fma=[True], **sites, **{ROUNDED: _EITHER})
 
 
 def formats_together(guess: Guess) -> Iterator[Guess]:
@@ -116,9 +134,16 @@ def unnamed_formats(guess: Guess) -> Iterator[Guess]:
 def _near(format: Format) -> Iterator[Format]:
     """Formats that differ in the mantissa, or in the exponent and the special values."""
     format = FP32 if format == FP64 else format
-    names = [f"e{format.exponent_bits}m{bits}{format.specials}" for bits in range(1, 24)]
+    yield from _parsed(f"e{format.exponent_bits}m{bits}{format.specials}" for bits in range(1, 24))
+    yield from with_mantissa(format.mantissa_bits)
+
+
+def with_mantissa(bits: int) -> Iterator[Format]:
     kinds = ("ieee", "fn", "fnuz", "finite")
-    names += [f"e{bits}m{format.mantissa_bits}{kind}" for bits in range(2, 9) for kind in kinds]
+    return _parsed(f"e{exponent}m{bits}{kind}" for exponent in range(2, 9) for kind in kinds)
+
+
+def _parsed(names: Iterable[str]) -> Iterator[Format]:
     for name in names:
         with suppress(Error):  # too wide for fp32
             short = name.removesuffix("ieee")

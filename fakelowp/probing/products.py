@@ -23,6 +23,13 @@ _ATTEMPTS = 3
 _SHORT, _LONG = 70, 1100
 _CACHE_BLOCK = 300  # a longer block is likely to be a library's tile, which changes with the shape
 _FIRST_GUESS = {"format": FP16, "accumulator": FP32, ROUNDED: True}
+_FOR_ONE_TERM = (
+    moves.general,
+    moves.single_sites,
+    moves.sites_with_results,
+    moves.all_modes,
+    moves.formats_together,
+)
 # Terms, and then rows and columns for each regime.
 _TO_LEARN_FROM = ((2, 6, 3), (5, 6, 3), (19, 4, 2))
 _TO_TEST_ON = ((1, 3, 2), (3, 5, 3), (8, 5, 3), (33, 4, 2), (130, 3, 2), (1030, 2, 1))
@@ -32,8 +39,31 @@ def outline(device: Device, rng: np.random.Generator) -> tuple[Search, Guess]:
     """A first guess, which has the format. It comes from sums of one term, which have no order."""
     if not np.array_equal(device(np.eye(2)[::-1], np.array([[1, 0], [-2, 1]])), [[-2, 1], [1, 0]]):
         raise Error("it does not multiply matrices: even a product of small whole numbers is wrong")
-    search = Search(rng, _EFFORT, [Products.measured(device, experiments.single_products(rng))])
-    return search, search.fit(_FIRST_GUESS, (moves.general, moves.formats_together))
+    singles = Products.measured(device, experiments.single_products(rng))
+    search = Search(rng, _EFFORT, [singles])
+    guess = search.fit(_FIRST_GUESS, (moves.general, moves.formats_together))
+    if search.misses(guess):
+        # A search can end at a wrong format, patched with other knobs, so each start is a fresh one.
+        fresh = Search(rng, _EFFORT / 3, [singles])
+        for start in _starts(singles, guess):
+            fitted = fresh.fit(start, _FOR_ONE_TERM)
+            if not fresh.misses(fitted):
+                return search, fitted
+    return search, guess
+
+
+def _starts(singles: Products, guess: Guess) -> Iterator[Guess]:
+    """Reads a format off the values that come through a multiplication by 1."""
+    given, got = np.abs(singles.a[0, :, 0]), np.abs(singles.results[0, :, 0])
+    whole = got[(got == given) & (got < FP32.largest)]
+    near_one = got[(given >= 1) & (given < 2) & (got < 2)].astype(np.float64)
+    bits = next((each for each in range(1, 23) if not (np.ldexp(near_one, each) % 1).any()), 23)
+    wide_enough = [each for each in moves.with_mantissa(bits) if each.largest >= whole.max(initial=0)]
+    format = min(wide_enough, key=lambda each: each.exponent_bits, default=FP32)
+    if format.mantissa_bits == guess["format"].mantissa_bits and format.holds(guess["format"]):
+        yield guess
+    for accumulator, rounded in ((FP32, True), (FP32, False), (format, False)):
+        yield {"format": format, "accumulator": accumulator, ROUNDED: rounded}
 
 
 def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Trial]:
@@ -89,6 +119,7 @@ def _directed(device: Device, guess: Guess) -> Iterator[Products]:
     ladders = experiments.ladders(*formats)
     yield Products.measured(device, *ladders)
     if guess["alignment_bits"]:  # which rounds only between blocks
+        yield Products.measured(device, experiments.carried_ties(formats[0]))
         highest = ladders[::2][-3:]
         yield Products.measured(
             device, *(experiments.across_blocks(each, guess["block"]) for each in highest)
@@ -118,8 +149,11 @@ def _tiers(order: OrderFound) -> list[Tier]:
         moves.least_exponent,
         moves.tensor_core_pairs,
         moves.single_sites,
+        moves.sites_with_results,
         moves.one_site_apart,
         orders_with_products,
+        moves.all_modes,
+        moves.narrow_sums,
         moves.unnamed_formats,
         moves.formats_with_roundings,
         moves.formats_together,

@@ -38,11 +38,25 @@ def test_the_very_knobs_are_found(knobs, rounded):
 
 
 @pytest.mark.parametrize(
+    ("knobs", "rounded"),
+    [
+        ("format=e6m9,accumulator=e6m9,rounding=down,subnormals=flush,input_rounding=up", True),
+        ("format=e4m3,fma=false,accumulator=fp32,accumulator_rounding=up,block=200,lanes=8", False),
+    ],
+    ids=["an unnamed format", "a mode that only long sums show"],
+)
+def test_knobs_that_hide_each_other_are_recovered(knobs, rounded):
+    hidden = f"fp16,{knobs}"
+    assert not missed_regimes(hidden, fakelowp.probe(as_function(hidden, rounded)), rounded)
+
+
+@pytest.mark.parametrize(
     ("hidden", "rounded"),
     [
         ("v100,accumulator=fp16", False),
         ("a100,format=tf32", True),
         ("h100,format=e5m2", True),
+        ("ada,format=e4m3", True),
         ("b200", False),
     ],
 )
