@@ -63,7 +63,9 @@ def matmul(a: Any, b: Any, c: Any = None, profile: str | PathLike[str] | Profile
     multiply = multiply_matrices
     if isinstance(profile, str):
         if profile.lower().partition(":")[0] == "reference":
-            from fakelowp.reference import matmul as multiply
+            from fakelowp.reference import matmul as on_reference
+
+            multiply = on_reference
         if profile.lower().partition(":")[0] in ("reference", "emulator"):
             profile = profile.partition(":")[2] or "nnpi"
         left, right, profile = _apply_block_scaling(left, right, profile)

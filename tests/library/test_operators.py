@@ -58,9 +58,9 @@ def test_a_caffe2_net_holds_custom_operators_and_their_state(relu):
     workspace.FeedBlob("x", X * 3)
     assert_array_equal(fakelowp.run(net.Proto(), {"x": X}, "reference")["y"], [2, 1, 0, 0])
     workspace.CreateNet(net)
-    workspace.RunNet("custom")
+    workspace.RunNet(net)
     workspace.FeedBlob("x", X)
-    workspace.RunNet("custom")
+    workspace.RunNet(net)
     assert (workspace.FetchBlob("y").tolist(), workspace.FetchBlob("peak")) == ([2, 1, 0, 0], 6)
 
 
