@@ -13,7 +13,9 @@ from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, ite
 
 TABLE = "table"  # in place of a dtype: the operand is looked into, not broadcast
 _BYTES_AHEAD = 4096
-_LARGE_BYTES = 6 * 2**20  # such a result would only push everything else out of the cache
+# Such a result would only push everything else out of the cache. A larger one is fresh memory,
+# which the system has just brought into the cache by clearing it.
+_UNCACHED_BYTES = range(6 * 2**20, 2**25)
 
 
 def run_elementwise(
@@ -38,7 +40,7 @@ def run_elementwise(
     arguments = [
         seed or 0,
         result,
-        result.nbytes > _LARGE_BYTES,
+        result.nbytes in _UNCACHED_BYTES,
         len(axes),
         *tables,
         *streamed,
