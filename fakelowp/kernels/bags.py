@@ -1,15 +1,21 @@
 """The kernel that folds the rows of an embedding table, bag by bag, with a program."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
-from fakelowp.kernels.emitter import F32, I8, I16, Emitter, Value
+from fakelowp.kernels.buffers import aligned_empty
+from fakelowp.kernels.emitter import F32, I8, I16, Emitter, Value, bit_size
 from fakelowp.kernels.jit import launch
-from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size, name_of
+from fakelowp.kernels.programs import ELEMENTS, Program, as_float, complete, item_size, name_of
 from fakelowp.kernels.rounding import decode_half
 from fakelowp.kernels.target import current_target
 
-_ROWS_AHEAD = 8  # tables are far larger than the cache
-_VECTORS = 4  # at a time, to hide the latency of a row's chain of roundings
+_VECTORS = 4  # of totals, kept in registers while a run of rows is added
+_RUN = 64  # rows, an even number
+_LEAST_AHEAD = 16  # rows to prefetch; tables are far larger than the cache
+_TOTAL, _ELEMENT, _WEIGHT = range(3)  # the program's first inputs
 
 
 def run_bags(
@@ -21,81 +27,117 @@ def run_bags(
     lengths: np.ndarray,
     weights: np.ndarray,
     accumulators: int,
-    dtype: str,
+    dtypes: tuple[str, str],
     seed: int,
 ) -> np.ndarray:
-    """Totals of shape (bags, accumulators, columns); a bag's rows take turns among the accumulators.
+    """Totals of shape (accumulators, bags, columns); a bag's rows take turns among the accumulators.
 
-    The program takes the total, the element, the weight, and a fused row's scale and bias. The
-    caller has checked that the indices and lengths are in range.
+    The program takes the total, the element, the weight, and a fused row's scale and bias. `dtypes`
+    are a total's in the program and in the result. The indices and lengths must be in range.
     """
     width = _VECTORS * current_target().width
-    totals = np.zeros((len(lengths), accumulators, -(-columns // width) * width), dtype)
-    bounds = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    totals = aligned_empty((accumulators, len(lengths), -(-columns // width) * width), dtypes[1])
+    bounds = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, dtype=np.int64, out=bounds[1:])
     table, weights = np.ascontiguousarray(table), np.ascontiguousarray(weights)
     arguments = [
-        *(seed, table, table.shape[1] * table.itemsize, columns, np.ascontiguousarray(indices, np.int64)),
-        *(len(indices), bounds, weights, totals, totals.shape[2] * totals.itemsize, accumulators),
-        table.ctypes.data + table.nbytes,
+        *(seed, table, table.shape[1] * table.itemsize, table.nbytes, columns),
+        *(np.ascontiguousarray(indices, np.int64), len(indices), bounds, weights),
+        *(totals, totals.shape[2] * totals.itemsize, accumulators, len(lengths)),
     ]
-    options = (program, name_of(table.dtype), bits, name_of(weights.dtype), dtype)
+    options = (program, name_of(table.dtype), bits, name_of(weights.dtype), *dtypes)
     launch(_generate, options, arguments, len(lengths), 16 * columns * len(indices) // max(len(lengths), 1))
     return totals[:, :, :columns]
 
 
 def _generate(
-    e: Emitter, program: Program, table_dtype: str, bits: int, weight_dtype: str, dtype: str
+    e: Emitter, program: Program, table_dtype: str, bits: int, weight_dtype: str, running: str, dtype: str
 ) -> None:
-    e.width, e.ties_are_common = _VECTORS * e.width, True
-    seed, table, row_bytes, columns, indices, index_count, bounds, weights = e.arguments(8)
-    totals, total_bytes, accumulators, table_end = e.arguments(4)
+    seed, table, row_bytes, table_bytes, columns, indices, index_count, bounds, weights = e.arguments(9)
+    totals, total_bytes, accumulators, bag_count = e.arguments(4)
+    width, element_bits = _VECTORS * e.width, bits or 8 * item_size(table_dtype)
+    lanes = e.width = e.width * 4 // item_size(running)
+    vectors, read_bytes = range(0, width, lanes), width * element_bits // 8
+    prepared = [e.scratch(8 * _RUN) for _ in program]
+    readable = _padded(e, table, table_bytes, read_bytes)
+    per_row: dict[int, Value] = {}
 
-    def scale_and_bias(row_end: Value) -> list[Value]:
+    def row_at(position: Value) -> Value:
+        return table + e.word(indices, position.at_most(index_count - 1)) * row_bytes
+
+    def slot(place: int, row: Value) -> Value:
+        return prepared[place] + row * (bit_size(per_row[place].element) // 8)
+
+    def prepare(run: Value, first: Value) -> None:
+        """Stores the floats that depend on the row alone, a row in each lane."""
+        count = (index_count - first).at_most(lanes)
+        weight = e.load(weights + first * item_size(weight_dtype), ELEMENTS[weight_dtype], lanes, count)
+        inputs = [as_float(weight, weight_dtype)]
+        ends = [row_at(first + lane) + row_bytes for lane in range(lanes)]
         if bits == 4:
-            return [decode_half(e.load(row_end - back, I16).splat(e.width)) for back in (4, 2)]
-        return [e.load(row_end - back, F32).splat(e.width) for back in (8, 4)] if bits else []
+            inputs += [decode_half(e.vector([e.load(end - back, I16) for end in ends])) for back in (4, 2)]
+        elif bits:
+            inputs += [e.vector([e.load(end - back, F32) for end in ends]) for back in (8, 4)]
+        e.random_key, e.random_position = ~seed, e.iota() + first
+        for place, value in complete(e, program, dict(enumerate(inputs, _WEIGHT)), {}).items():
+            if value.is_float:
+                per_row[place] = value
+                e.store(slot(place, first - run), value)
 
-    def elements(row: Value, column: Value) -> Value:
+    def elements(address: Value) -> Value:
         """Lanes past the row's end hold its neighbours' bytes, and are thrown away."""
-        lanes, size = (e.width // 2, 1) if bits == 4 else (e.width, item_size(table_dtype))
-        address, element = row + (column // 2 if bits == 4 else column * size), ELEMENTS[table_dtype]
-        (stored,) = e.branch(
-            address + lanes * size > table_end,
-            lambda: [e.load(address, element, lanes, (table_end - address) // size)],
-            lambda: [e.load(address, element, lanes)],
-            rare=True,
-        )
+        stored = e.load(address, ELEMENTS[table_dtype], lanes // 2 if bits == 4 else lanes)
         if bits == 4:
-            doubled = stored.shuffled([lane // 2 for lane in range(e.width)])
+            doubled = stored.shuffled([lane // 2 for lane in range(lanes)])
             stored = (doubled >> ((e.iota() & 1) * 4).cast("trunc", I8)) & 15
         return as_float(stored, table_dtype)
 
-    def bag(number: Value) -> None:
-        first = e.word(bounds, number)
+    def add_row(run: Value, ahead: Value, column: Value, position: Value, *sums: Value) -> list[Value]:
+        offset, later = column * element_bits // 8, row_at(position + ahead)
+        for line in (*(offset + skip for skip in range(0, read_bytes, 64)), row_bytes - 1):
+            e.prefetch(later + line)
+        known = {
+            place: e.load(slot(place, position - run), value.element).known(value.format).splat(lanes)
+            for place, value in per_row.items()
+        }
+        address, updated = readable(table + e.word(indices, position) * row_bytes + offset), []
+        for first, total in zip(vectors, sums, strict=True):
+            inputs = {_TOTAL: total, _ELEMENT: elements(address + first * element_bits // 8)}
+            e.random_key, e.random_position = seed + position, e.iota() + column + first
+            updated.append(complete(e, program, inputs, known)[len(program) - 1])
+        return updated
 
-        def one_row(position: Value) -> None:
-            later = table + e.word(indices, (position + _ROWS_AHEAD).at_most(index_count - 1)) * row_bytes
-            e.loop(
-                0, row_bytes + 63, lambda offset: e.prefetch(later + offset.at_most(row_bytes - 1)), step=64
+    def add_run(bag: Value, start: Value, stop: Value, run: Value) -> None:
+        end = (run + _RUN).at_most(stop)
+        e.loop(run, end, partial(prepare, run), step=lanes)
+
+        def add_columns(accumulator: Value, column: Value) -> None:
+            total = totals + (accumulator * bag_count + bag) * total_bytes
+            addresses = [total + (column + first) * item_size(dtype) for first in vectors]
+            sums = e.branch(
+                run > start,
+                lambda: [e.load(address, ELEMENTS[dtype], lanes) for address in addresses],
+                lambda: [e.constant(ELEMENTS[dtype], 0, lanes)] * len(addresses),
             )
-            row = table + e.word(indices, position) * row_bytes
-            weight = e.load(weights + position * item_size(weight_dtype), ELEMENTS[weight_dtype]).splat(
-                e.width
-            )
-            per_row = [as_float(weight, weight_dtype), *scale_and_bias(row + row_bytes)]
-            total = totals + (number * accumulators + ((position - first) & (accumulators - 1))) * total_bytes
+            sums = sums if running == dtype else [each.widened() for each in sums]
+            add = partial(add_row, run, (end - run).at_least(_LEAST_AHEAD), column)
+            sums = e.loop(run + accumulator, end, add, sums, step=accumulators)
+            for address, each in zip(addresses, sums, strict=True):
+                e.store(address, each if running == dtype else each.cast("fptrunc", F32))
 
-            def vector(column: Value) -> None:
-                element = elements(row, column)
-                address = total + column * item_size(dtype)
-                e.random_key, e.random_position = seed + position, e.iota() + column
-                e.store(
-                    address,
-                    evaluate(e, program, [e.load(address, ELEMENTS[dtype], e.width), element, *per_row]),
-                )
+        e.loop(0, accumulators, lambda each: e.loop(0, columns, partial(add_columns, each), step=width))
 
-            e.loop(0, columns, vector, step=e.width)
+    def add_bag(bag: Value) -> None:
+        start, stop = e.word(bounds, bag), e.word(bounds, bag + 1)
+        # An empty bag has one empty run, which stores its zeros.
+        e.loop(start, stop.at_least(start + 1), partial(add_run, bag, start, stop), step=_RUN)
 
-        e.loop(first, e.word(bounds, number + 1), one_row)
+    e.loop(e.start, e.stop, add_bag)
 
-    e.loop(e.start, e.stop, bag)
+
+def _padded(e: Emitter, table: Value, size: Value, reach: int) -> Callable[[Value], Value]:
+    """Maps an address in the table to one from which `reach` bytes may be read: near the end, in a copy."""
+    copy, end = e.scratch(2 * reach), table + size
+    tail = (end - reach).at_least(table)
+    e.loop(tail, end, lambda address: e.store(copy + (address - tail), e.load(address, I8)))
+    return lambda address: (address < tail).select(address, address + (copy - tail))

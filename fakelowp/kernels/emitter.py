@@ -95,6 +95,11 @@ class Value:
         type = ir.VectorType(element, self.lanes) if self.lanes else element
         return Value(self.emitter, getattr(self.emitter.builder, instruction)(self.ir, type))
 
+    def regrouped(self, element: ir.Type) -> "Value":
+        """The same bits, as lanes of another size."""
+        type = ir.VectorType(element, self.lanes * bit_size(self.element) // bit_size(element))
+        return Value(self.emitter, self.emitter.builder.bitcast(self.ir, type))
+
     def widened(self) -> "Value":
         return self if self.element == F64 else self.cast("fpext", F64).known(self.format)
 
@@ -123,6 +128,11 @@ class Value:
     def at_least(self, limit: Any) -> "Value":
         return (self < limit).select(self.like(limit), self)
 
+    def times_plus(self, factor: Any, addend: Any) -> "Value":
+        """Rounded once, if the CPU has FMA or the product is exact."""
+        fuses = self.emitter.target.has_fma
+        return self.intrinsic("fma", factor, addend) if fuses else self * factor + addend
+
     def intrinsic(self, name: str, *others: Any) -> "Value":
         operands = [self.ir, *(self.like(other).ir for other in others)]
         return self.emitter.call(f"llvm.{name}.{_suffix(self.ir.type)}", self.ir.type, operands)
@@ -149,7 +159,6 @@ class Emitter:
         self._arguments, self.start, self.stop = (Value(self, each) for each in function.args)
         self._arguments_read = 0
         self._outlined: dict[Hashable, ir.Function] = {}
-        self.ties_are_common = False  # so that a rounding should not treat them as rare
         # Stochastic rounding hashes these: a key for each launch and site, and each lane's position.
         self.random_key: Value = self.constant(I64, 0)
         self.random_position: Value = self.iota()
@@ -262,7 +271,10 @@ class Emitter:
             for block, function in zip(blocks, (then, otherwise), strict=True):
                 with block:
                     arms.append((function() or (), builder.block))
-        results = [Value(self, builder.phi(value.ir.type)) for value in arms[0][0]]
+        results = [
+            Value(self, builder.phi(one.ir.type), one.format if one.format == other.format else None)
+            for one, other in zip(arms[0][0], arms[1][0], strict=True)
+        ]
         for values, block in arms:
             for result, value in zip(results, values, strict=True):
                 result.ir.add_incoming(value.ir, block)

@@ -64,7 +64,9 @@ def add(a: Value, b: Value, *, rounding: Rounding) -> Value:
 
 def multiply_add(a: Value, b: Value, c: Value, *, rounding: Rounding) -> Value:
     if rounding.format == FP64:
-        return a.widened() * b.widened() + c.widened()
+        is_exact = all(each.element == F32 or (each.format and FP32.holds(each.format)) for each in (a, b))
+        a, b, c = a.widened(), b.widened(), c.widened()
+        return a.times_plus(b, c) if is_exact else a * b + c
 
     def exactly(a: Value, b: Value, c: Value) -> Value:
         return _round_sum(a.widened() * b.widened(), c.widened(), rounding)
@@ -87,12 +89,11 @@ def _multiply_add(
     exactly: Callable[..., Value], operands: tuple[Value, ...], rounding: Rounding, name: str
 ) -> Value:
     a, b, c = operands
-    has_fma = a.emitter.target.has_fma
-    if not (has_fma or product_is_exact(a, b)):
+    if not (a.emitter.target.has_fma or product_is_exact(a, b)):
         return exactly(a, b, c)
 
     def in_float32() -> Value:
-        return a.intrinsic("fma", b, c) if has_fma else a * b + c
+        return a.times_plus(b, c)
 
     if rounding.format == FP32 and _float32_suffices(rounding, *operands):
         return round_to(in_float32(), rounding)
@@ -113,7 +114,7 @@ def _guarded(
     emitter, nearly = operands[0].emitter, in_float32()
     rounded = round_to(nearly, rounding)
     doubtful = (nearly.bits << (32 - spare_bits)).equals(0)
-    if emitter.ties_are_common and len(operands) == 3 and product_is_exact(*operands[:2]):
+    if len(operands) == 3 and product_is_exact(*operands[:2]):
         # One of these differences is exact, so together they show any rounding (Dekker, 1971).
         term, addend = operands[0] * operands[1], operands[2]
         doubtful &= (nearly - addend).differs(term) | (nearly - term).differs(addend)

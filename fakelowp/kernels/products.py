@@ -67,7 +67,7 @@ def _add_scaled_halves(total: Value, term: Value, scale: float, rounding: Roundi
     A sum of halves is exact when subnormal. Totals are kept so large that, well before fp16 would
     overflow, the splitting overflows float32 and leaves a NaN, and the tile starts again with care.
     """
-    exact = term.intrinsic("fma", scale, total) if term.emitter.target.has_fma else term * scale + total
+    exact = term.times_plus(scale, total)
     split = exact * (2**13 + 1)
     return flushed(split - (split - exact), _cheapened(rounding), _SCALE)
 

@@ -1,6 +1,6 @@
 """Straight-line programs of elementwise primitives, the bodies of most kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,7 +8,14 @@ import numpy as np
 
 from fakelowp.kernels import operations
 from fakelowp.kernels.emitter import F32, F64, I8, I16, I32, I64, Emitter, Value, bit_size
-from fakelowp.kernels.rounding import binade, decode_half, encode_16_bits, round_to
+from fakelowp.kernels.rounding import (
+    binade,
+    decode_half,
+    encode_16_bits,
+    round_finite,
+    round_mantissa,
+    round_to,
+)
 from fakelowp.profiles.formats import Format
 
 # The types that kernels read. Integers become floats that hold them.
@@ -46,24 +53,38 @@ def as_float(stored: Value, dtype: str) -> Value:
 
 
 def evaluate(emitter: Emitter, program: Program, inputs: Sequence[Value]) -> Value:
-    values: list[Value] = []
-    for primitive, positions, setting in program:
-        operands = [values[position] for position in positions]
+    return complete(emitter, program, dict(enumerate(inputs)), {})[len(program) - 1]
+
+
+def complete(
+    emitter: Emitter, program: Program, inputs: Mapping[int, Value], known: Mapping[int, Value]
+) -> dict[int, Value]:
+    """The value of every instruction that is `known`, or follows from those and these inputs."""
+    values = dict(known)
+    for place, (primitive, positions, setting) in enumerate(program):
+        if place in values:
+            continue
         if primitive == "input":
             position, format = setting
-            value = inputs[position].known(format or inputs[position].format)
-        elif primitive == "constant":
-            value = emitter.constant(F32, float.fromhex(setting), emitter.width)
-        elif primitive in _ROUNDED:
-            value = _ROUNDED[primitive](*operands, rounding=setting)
-        elif primitive == "libm":
-            value = _libm(setting, operands)
-        elif primitive == "look_up":
-            value = _look_up(operands[0], operands[1], setting)
-        else:
-            value = _EXACT[primitive](*_same_width(operands))
-        values.append(value)
-    return values[-1]
+            if position in inputs:
+                values[place] = inputs[position].known(format or inputs[position].format)
+        elif all(position in values for position in positions):
+            values[place] = _emit(emitter, primitive, [values[position] for position in positions], setting)
+    return values
+
+
+def _emit(emitter: Emitter, primitive: str, operands: list[Value], setting: Any) -> Value:
+    if primitive == "constant":
+        return emitter.constant(F32, float.fromhex(setting), emitter.width)
+    if primitive in _ROUNDED:
+        return _ROUNDED[primitive](*operands, rounding=setting)
+    if primitive in _IN_FLOAT64:
+        return _IN_FLOAT64[primitive](operands[0], setting)
+    if primitive == "libm":
+        return _libm(setting, operands)
+    if primitive == "look_up":
+        return _look_up(operands[0], operands[1], setting)
+    return _EXACT[primitive](*_same_width(operands))
 
 
 def _same_width(operands: list[Value]) -> list[Value]:
@@ -111,6 +132,8 @@ _ROUNDED: dict[str, Callable[..., Value]] = {
     "multiply_add": operations.multiply_add,
     "float64_multiply_add": operations.float64_multiply_add,
 }
+
+_IN_FLOAT64 = {"round_finite": round_finite, "round_mantissa": round_mantissa}
 
 _EXACT: dict[str, Callable[..., Value]] = {
     "negate": lambda x: -x,

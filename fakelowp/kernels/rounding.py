@@ -39,6 +39,20 @@ def round_to(x: Value, rounding: Rounding) -> Value:
     return flushed(result, rounding).known(None if rounding.overflow == "unbounded" else format)
 
 
+def round_finite(x: Value, format: Format) -> Value:
+    """To nearest even with no overflow, staying in float64. Zero becomes +0, and an infinity NaN."""
+    # A power of two lies wholly in the upper word, and every CPU has a quick maximum of words.
+    words = binade(x).regrouped(I32).at_least(x.like(format.smallest_normal).regrouped(I32))
+    power, shift = words.regrouped(F64), 1.5 * 2.0 ** (FP64.mantissa_bits - format.mantissa_bits)
+    return power.times_plus(-shift, power.times_plus(shift, x))
+
+
+def round_mantissa(x: Value, format: Format) -> Value:
+    """As `round_finite`, for an x that is exact if it is subnormal. It is Veltkamp's splitting."""
+    shift = 2.0 ** (FP64.mantissa_bits - format.mantissa_bits)
+    return x.times_plus(shift, x * (1 - shift))
+
+
 def binade(x: Value) -> Value:
     """The largest power of two that is at most |x|: 0 for the carrier's subnormals, inf for NaN."""
     return (x.bits & x.like(math.inf).bits).as_float()

@@ -63,18 +63,24 @@ class Bags:
         )
 
     def totals(
-        self, update: Callable[[Row], Tensor], accumulators: int = 1, kept_as: Rounding | None = None
+        self,
+        update: Callable[[Row], Tensor],
+        accumulators: int = 1,
+        kept_as: Rounding | None = None,
+        in_float64: bool = False,
     ) -> list[Tensor]:
+        """With `in_float64`, `update` takes and gives totals widened to that."""
         table = readable(self.table.array())
         table = table.reshape(len(table), math.prod(table.shape[1:]))
         weights = readable(self.weights.array()) if self.weights else np.ones(len(self.indices), np.float32)
         dtype = dtype_for((kept_as or self.s.arithmetic.for_wide_steps).format)
-        inputs = [placeholder(np.dtype(dtype), kept_as), placeholder(table.dtype), placeholder(weights.dtype)]
+        running = "float64" if in_float64 else dtype
+        inputs = [placeholder(np.dtype(running), kept_as), *map(placeholder, (table.dtype, weights.dtype))]
         inputs += [placeholder(), placeholder()] if self.bits else []
         program = program_of(lambda *values: update(Row(*values)), *inputs)
         layout = (table, self.bits, self.columns, self.indices, self.lengths, weights, accumulators)
-        totals = run_bags(program, *layout, dtype, self.s.seed())
-        return [self.s.named("sum", Tensor.of(totals[:, each])) for each in range(accumulators)]
+        totals = run_bags(program, *layout, (running, dtype), self.s.seed())
+        return [self.s.named("sum", Tensor.of(each)) for each in totals]
 
     def averaged(self, total: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
         """formula(length) for a mean's bags that are not empty; otherwise the total."""
@@ -136,22 +142,32 @@ def _nnpi(bags: Bags) -> Tensor:
         return _fake_fp16(bags, narrow=True)
     s, results = bags.s, bags.s.arithmetic.for_results
     alternates = bags.columns <= _MAX_COLUMNS_FOR_TWO_ACCUMULATORS and bags.columns * bags.bits % 16 == 0
+    unbounded = replace(results, overflow="unbounded")
 
-    def totals(rounding: Rounding) -> list[Tensor]:
-        fused = partial(apply, "float64_multiply_add", setting=rounding)
+    def factors(row: Row) -> tuple[Tensor, Tensor, Tensor]:
+        weight, (scale, bias) = bags.weight(row), bags.caffe2_scale_and_bias(row)
+        return s.narrowed.mul(scale, weight), bias, weight
 
-        def update(row: Row) -> Tensor:
-            weight, (scale, bias) = bags.weight(row), bags.caffe2_scale_and_bias(row)
-            return fused(s.narrowed.mul(scale, weight), row.element, fused(bias, weight, row.total))
+    def update(row: Row) -> Tensor:
+        scale, bias, weight = factors(row)
+        fused = partial(apply, "float64_multiply_add", setting=unbounded)
+        return fused(scale, row.element, fused(bias, weight, row.total))
 
-        return bags.totals(update, 2 if alternates else 1, rounding)
+    def update_while_finite(row: Row) -> Tensor:
+        """Totals that stay in float64 need neither conversions nor care about rounding twice."""
+        (scale, bias, weight), wide = factors(row), s.in_float64
+        biased = apply("round_finite", wide.add(wide.mul(bias, weight), row.total), setting=FP16)
+        return apply("round_mantissa", wide.fma(wide.step(scale), row.element, biased), setting=FP16)
 
-    # F never overflows, but the CPU's own conversion is far quicker, and the same while all is finite.
-    convertible = replace(results, overflow="inf") == Rounding(FP16)
-    parts = totals(Rounding(FP16)) if convertible else []
-    if not (parts and all(np.isfinite(part.array()).all() for part in parts)):
-        parts = totals(replace(results, overflow="unbounded"))
-    return s.result(apply("unsigned_zero", reduce(s.wide.add, parts)))
+    def summed(update: Callable[[Row], Tensor], in_float64: bool = False) -> Tensor:
+        parts = bags.totals(update, 2 if alternates else 1, unbounded, in_float64)
+        return s.result(apply("unsigned_zero", reduce(s.wide.add, parts)))
+
+    if (results.format, results.mode, results.subnormals) == (FP16, "nearest_even", "keep"):
+        quickly = summed(update_while_finite, in_float64=True)
+        if not np.isnan(quickly.array().max(initial=0)):
+            return quickly
+    return summed(update)
 
 
 def _nnpi_fp32(bags: Bags) -> Tensor:
