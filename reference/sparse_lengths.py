@@ -161,7 +161,8 @@ def sparse_lengths_reduce(
     bits: int = 0,
     mean: int = 0,
 ) -> Array:
-    starts = check_segments(table.shape, indices, lengths, None if weights is None else weights.shape)
+    check_segments(table.shape, indices, lengths, None if weights is None else weights.shape)
+    starts = np.cumsum(lengths, dtype=np.int64) - lengths.astype(np.int64)
     if bits:
         q, s, b = map(unit.wide, unpack_rows(table[indices], bits))
     elif format_of(table.dtype):

@@ -34,14 +34,15 @@ class Spec:
     profile: str
     options: tuple[tuple[str, str], ...]
 
-    @classmethod
-    def parse(cls, text: str) -> "Spec":
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def parse(text: str) -> "Spec":
         head, options = split_options(text)
         name, colon, profile = (piece.strip() for piece in head.partition(":"))
         if colon and not profile:
             raise Error(f"the backend {text!r} has no profile after its colon")
         common = {key: key.lower() for key in options if key.lower() in _COMMON_OPTIONS}
-        return cls(name.lower(), profile, tuple((common.get(key, key), options[key]) for key in options))
+        return Spec(name.lower(), profile, tuple((common.get(key, key), options[key]) for key in options))
 
     def __str__(self) -> str:
         head = f"{self.name}:{self.profile}" if self.profile else self.name

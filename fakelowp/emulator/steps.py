@@ -1,9 +1,7 @@
 """The steps that operators are lowered to, bound to one node's arithmetic."""
 
-import copy
 import itertools
 import zlib
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -27,7 +25,8 @@ class Steps:
         self._launches = itertools.count()
 
     def _variant(self, rounding: Rounding, then: Rounding | None = None) -> "Steps":
-        variant = copy.copy(self)
+        variant = object.__new__(Steps)  # copy.copy takes ten times as long
+        variant.call, variant.arithmetic, variant._launches = self.call, self.arithmetic, self._launches
         variant._rounding, variant._then = rounding, then
         return variant
 
@@ -44,7 +43,7 @@ class Steps:
     @property
     def unclipped(self) -> "Steps":
         """As `narrowed`, but never saturating."""
-        return self.followed_by(replace(self.arithmetic.for_results, overflow="inf"))
+        return self.followed_by(self.arithmetic.for_results.overflowing("inf"))
 
     @property
     def in_float64(self) -> "Steps":
@@ -136,7 +135,7 @@ class Steps:
     def nnpi_fma(self, a: Tensor, b: Tensor, c: Tensor, then_result: bool = False) -> Tensor:
         """NNPI's F, which never overflows; or R(F), which takes just one rounding."""
         results = self.arithmetic.for_results
-        rounding = results if then_result else replace(results, overflow="unbounded")
+        rounding = results if then_result else results.overflowing("unbounded")
         return apply(
             "unsigned_zero", self._settled(apply("float64_multiply_add", a, b, c, setting=rounding), rounding)
         )

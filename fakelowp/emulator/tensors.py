@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -97,10 +98,10 @@ class Tensor:
         return result
 
     def reshape(self, shape: Sequence[int]) -> "Tensor":
-        return self if tuple(shape) == self.shape else self.moved(np.reshape, tuple(shape))
+        return self if tuple(shape) == self.shape else self.moved(np.ndarray.reshape, tuple(shape))
 
     def transpose(self, axes: Sequence[int]) -> "Tensor":
-        return self.moved(np.transpose, tuple(axes))
+        return self.moved(np.ndarray.transpose, tuple(axes))
 
     def diagonal(self, offset: int, first: int, second: int) -> "Tensor":
         return self.moved(np.diagonal, offset, first, second)
@@ -108,23 +109,31 @@ class Tensor:
 
 def apply(primitive: str, *operands: Tensor, setting: Any = None) -> Tensor:
     """A primitive of kernels/programs.py, not yet run."""
-    shapes = {operand.shape for operand in operands} - {()}
-    shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
+    shape: tuple[int, ...] = ()
+    pending, in_fold, is_constant, memo = 0, False, True, None
+    for operand in operands:  # one pass, since a small graph spends most of its time here
+        if operand.shape and operand.shape != shape:
+            shape = _broadcast(shape, operand.shape) if shape else operand.shape
+        pending += operand.pending
+        in_fold |= operand.pending < 0
+        is_constant &= operand.key is not None
+        memo = operand.memo if memo is None else memo
     dtype, rounding = _result_type(primitive, operands, setting)
-    result = Tensor(shape, dtype, rounding, None, primitive, operands, setting)
-    if any(operand.pending < 0 for operand in operands):
-        result.pending = -1
+    result = Tensor(shape, dtype, rounding, None, primitive, operands, setting, -1 if in_fold else 1)
+    if in_fold:
         return result
-    if all(operand.key is not None for operand in operands):
-        result.key = (primitive, setting, *(operand.key for operand in operands))
-        result.memo = next((operand.memo for operand in operands if operand.memo is not None), None)
-    too_long = sum(operand.pending for operand in operands) >= _MAX_FUSED
+    if is_constant:
+        result.key, result.memo = (primitive, setting, *[operand.key for operand in operands]), memo
     for operand in operands:
-        hoistable = operand.memo is not None and result.key is None
-        if operand.pending and operand.dtype != bool and (hoistable or too_long):
+        hoistable = operand.memo is not None and not is_constant
+        if operand.pending and (hoistable or pending >= _MAX_FUSED) and operand.dtype != bool:
             operand.array()
-    result.pending = 1 + sum(operand.pending for operand in operands)
+    for operand in operands:
+        result.pending += operand.pending
     return result
+
+
+_broadcast = lru_cache(maxsize=256)(np.broadcast_shapes)
 
 
 def _result_type(

@@ -114,18 +114,20 @@ def _guarded(
     emitter, nearly = operands[0].emitter, in_float32()
     rounded = round_to(nearly, rounding)
     doubtful = (nearly.bits << (32 - spare_bits)).equals(0)
-    if len(operands) == 3 and product_is_exact(*operands[:2]):
-        # One of these differences is exact, so together they show any rounding (Dekker, 1971).
-        term, addend = operands[0] * operands[1], operands[2]
-        doubtful &= (nearly - addend).differs(term) | (nearly - term).differs(addend)
-    elif rounding.mode.startswith("nearest"):  # then only ties are boundaries
+    if rounding.mode.startswith("nearest"):  # then only ties are boundaries
         doubtful &= ~rounded.equals(nearly)
-    (result,) = emitter.branch(
-        doubtful.any(),
-        lambda: [emitter.outlined((name, rounding), exactly, operands)],
-        lambda: [rounded],
-        rare=True,
-    )
+
+    def slowly() -> list[Value]:
+        return [emitter.outlined((name, rounding), exactly, operands)]
+
+    def unless_exact() -> list[Value]:
+        """One of these differences is exact, so together they show any rounding (Dekker, 1971)."""
+        term, addend = operands[0] * operands[1], operands[2]
+        inexact = (nearly - addend).differs(term) | (nearly - term).differs(addend)
+        return emitter.branch((doubtful & inexact).any(), slowly, lambda: [rounded], rare=True)
+
+    careful = unless_exact if len(operands) == 3 and product_is_exact(*operands[:2]) else slowly
+    (result,) = emitter.branch(doubtful.any(), careful, lambda: [rounded], rare=True)
     return result.known(rounded.format)
 
 

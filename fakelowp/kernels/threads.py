@@ -29,7 +29,8 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def in_parallel(work: Callable[[int, int], None], count: int, cost: int) -> None:
-    threads = min(thread_count(), count, count * cost // _WORTH_A_THREAD)
+    worthwhile = min(count, count * cost // _WORTH_A_THREAD)
+    threads = min(thread_count(), worthwhile) if worthwhile > 1 else 1
     if threads <= 1:
         if count:
             work(0, count)

@@ -23,6 +23,9 @@ class Rounding:
     subnormals: str = "keep"
     overflow: str = "inf"
 
+    def overflowing(self, overflow: str) -> "Rounding":
+        return Rounding(self.format, self.mode, self.subnormals, overflow)
+
 
 @dataclass(frozen=True)
 class Knob:

@@ -34,9 +34,9 @@ def _mean_square(s: Steps, x: Tensor, axes: Axes) -> Tensor:
     return average(s, s.named("square", s.mul(x, x)), axes, "sum_of_squares")
 
 
-def _deviation(s: Steps, variance: Tensor, epsilon: float) -> Tensor:
+def _deviation(s: Steps, variance: Tensor, epsilon: float, kept: bool = True) -> Tensor:
     padded = s.named("variance_plus_epsilon", s.add(variance, s.named("epsilon", s.number(epsilon))))
-    return s.kept("deviation", s.sqrt(padded))
+    return (s.kept if kept else s.named)("deviation", s.sqrt(padded))
 
 
 def _affine(s: Steps, y: Tensor, gamma: Tensor | None, beta: Tensor | None) -> Tensor:
@@ -68,8 +68,9 @@ def batch_normalization(
         mean, var = batch_mean, batch_var
     scale, bias, mean, var = (each.reshape(shape) for each in (scale, bias, mean, var))
     if recipe == "fused":
-        alpha = s.kept("alpha", s.wide.div(scale, _deviation(s.wide, var, epsilon)))
-        beta = s.kept("beta", s.result(s.wide.sub(bias, s.wide.mul(alpha, mean))))
+        wide = s.wide
+        alpha = s.named("alpha", wide.div(scale, _deviation(wide, var, epsilon, kept=False)))
+        beta = s.kept("beta", s.result(wide.sub(bias, wide.mul(alpha, mean))))
         return s.nnpi_fma(x, s.result(alpha).computed(), beta, then_result=True), *running
     if recipe == "textbook":
         y = s.div(s.named("centred", s.sub(x, mean.computed())), _deviation(s, var, epsilon))

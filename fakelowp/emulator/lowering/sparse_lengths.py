@@ -142,7 +142,7 @@ def _nnpi(bags: Bags) -> Tensor:
         return _fake_fp16(bags, narrow=True)
     s, results = bags.s, bags.s.arithmetic.for_results
     alternates = bags.columns <= _MAX_COLUMNS_FOR_TWO_ACCUMULATORS and bags.columns * bags.bits % 16 == 0
-    unbounded = replace(results, overflow="unbounded")
+    unbounded = results.overflowing("unbounded")
 
     def factors(row: Row) -> tuple[Tensor, Tensor, Tensor]:
         weight, (scale, bias) = bags.weight(row), bags.caffe2_scale_and_bias(row)

@@ -18,8 +18,8 @@ class FusedRows(NamedTuple):
 
 def check_segments(
     table: tuple[int, ...], indices: np.ndarray, lengths: np.ndarray, weights: tuple[int, ...] | None
-) -> np.ndarray:
-    """Checks the inputs, given the table's and the weights' shapes, and says where each segment starts."""
+) -> None:
+    """Checks the inputs, given the table's and the weights' shapes."""
     for name, vector in (("indices", indices), ("lengths", lengths)):
         if vector.ndim != 1 or vector.dtype.kind not in "iu":
             raise Error(f"{name} must be a vector of integers, not {vector.dtype} {list(vector.shape)}")
@@ -31,11 +31,10 @@ def check_segments(
         raise Error(f"the lengths must lie between 0 and the number of indices, {indices.size}")
     if lengths.sum() != indices.size:
         raise Error(f"the lengths add up to {lengths.sum()}, but there are {indices.size} indices")
-    if indices.size and not 0 <= indices.min() <= indices.max() < table[0]:
+    # As an unsigned number, a negative index is too large.
+    if indices.size and indices.astype(np.int64, copy=False).view(np.uint64).max() >= table[0]:
         wrong = indices[(indices < 0) | (indices >= table[0])][0]
         raise Error(f"index {wrong} is out of range for a table of {table[0]} rows")
-    counts = lengths.astype(np.int64)
-    return np.cumsum(counts) - counts
 
 
 def fused_columns(shape: tuple[int, ...], dtype: np.dtype, bits: int) -> int:

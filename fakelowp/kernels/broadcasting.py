@@ -1,0 +1,63 @@
+"""The order in which one pass visits broadcast arrays."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Layout = tuple[Shape, Shape, int]  # an array's shape, strides and item size
+
+
+class Plan(NamedTuple):
+    order: Shape  # of the result's axes in memory, outermost first
+    inverse: Shape
+    shape: Shape  # in that order
+    axis_count: int
+    axes: Shape  # each axis as its size and every operand's stride, innermost first
+    scattered: Shape  # the operands that have gaps along the innermost axis, and must be compacted
+
+    def compacted(self, array: np.ndarray) -> np.ndarray:
+        array = array.reshape((1,) * (len(self.order) - array.ndim) + array.shape)
+        return np.ascontiguousarray(array.transpose(self.order)).transpose(self.inverse)
+
+
+@lru_cache(maxsize=1024)
+def plan_pass(layouts: tuple[Layout, ...], shape: Shape, keep_layout: bool) -> Plan:
+    """Follows the memory order of the first full-size operand, or else C order."""
+    order = list(range(len(shape)))
+    model = next((strides for own, strides, _ in layouts if own == shape and all(strides)), None)
+    if keep_layout and model:
+        order.sort(key=lambda axis: -abs(model[axis]))
+    return plan_in_order(layouts, shape, tuple(order))
+
+
+def plan_in_order(layouts: tuple[Layout, ...], shape: Shape, order: Shape) -> Plan:
+    """Merges neighbouring axes where every operand allows it."""
+    axes: list[list[int]] = []
+    for axis in reversed(order):
+        if shape[axis] == 1:
+            continue
+        strides = [_stride(layout, axis - len(shape)) for layout in layouts]
+        if axes and strides == [inner * axes[-1][0] for inner in axes[-1][1:]]:
+            axes[-1][0] *= shape[axis]
+        else:
+            axes.append([shape[axis], *strides])
+    if math.prod(shape) <= 1:
+        axes = [[1, *(0 for _ in layouts)]]
+    scattered = [i for i, (_, _, item_size) in enumerate(layouts) if axes[0][1 + i] not in (0, item_size)]
+    return Plan(
+        order,
+        tuple(map(order.index, range(len(shape)))),
+        tuple(shape[axis] for axis in order),
+        len(axes),
+        tuple(word for axis in axes for word in axis),
+        tuple(scattered),
+    )
+
+
+def _stride(layout: Layout, axis: int) -> int:
+    """`axis` counts from the end, as broadcasting does."""
+    shape, strides, _ = layout
+    return strides[axis] if -axis <= len(shape) and shape[axis] > 1 else 0
