@@ -15,9 +15,7 @@ TABLE = "table"  # in place of a dtype: the operand is looked into, not broadcas
 _BYTES_AHEAD = 4096
 # A short program is bound by memory, and gains by writing whole cache lines at once.
 _SHORT_PROGRAM, _UNROLLED = 4, 4
-# Such a result would only push everything else out of the cache. A larger one is fresh memory,
-# which the system has just brought into the cache by clearing it.
-_UNCACHED_BYTES = range(6 * 2**20, 2**25)
+_UNCACHED_BYTES = 6 * 2**20  # a larger result would only push everything else out of the cache
 
 
 def run_elementwise(
@@ -39,7 +37,7 @@ def run_elementwise(
         layouts = tuple([(array.shape, array.strides, array.itemsize) for array in streamed])
         plan = plan_in_order(layouts, shape, plan.order)
     result = aligned_empty(plan.shape, result_dtype).transpose(plan.inverse)
-    is_large = result.nbytes in _UNCACHED_BYTES
+    is_large = result.nbytes >= _UNCACHED_BYTES
     arguments = [seed or 0, result, is_large, plan.axis_count, *tables, *streamed, *plan.axes]
     launch(_generate, (program, dtypes, result_dtype), arguments, result.size, 4 * len(program))
     return result
@@ -81,7 +79,10 @@ def _generate(e: Emitter, program: Program, dtypes: tuple[str, ...], result_dtyp
             for address, value in results:
                 write(address, value)
 
-        e.branch(bypasses_cache, partial(store, e.store_past_cache), partial(store, e.store))
+        if count == _UNROLLED:
+            e.branch(bypasses_cache, partial(store, e.store_past_cache), partial(store, e.store))
+        else:
+            store(e.store)
         return addresses
 
     def step_along(axis: Value, rest: Value, *addresses: Value) -> list[Value]:

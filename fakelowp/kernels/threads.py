@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, lru_cache
 
 from fakelowp.errors import Error
 
 _WORTH_A_THREAD = 2**21  # operations
-_PIECES_PER_THREAD = 8
+_LEAST_PIECE = 2**19
+_PIECES_PER_THREAD = 3  # of the work that is left
 _MAX_THREADS = 1024
 _ALIGNMENT = 64  # long pieces start on a whole vector
 
@@ -35,18 +36,28 @@ def in_parallel(work: Callable[[int, int], None], count: int, cost: int) -> None
         if count:
             work(0, count)
         return
-    # Threads take small pieces as they come free, so a busy core does not hold up the rest.
-    size = -(-count // (threads * _PIECES_PER_THREAD))
-    size += -size % _ALIGNMENT if size > _ALIGNMENT**2 else 0
-    starts = iter(range(0, count, size))
+    pieces = iter(_pieces(count, cost, threads))
 
     def drain() -> None:
-        for start in starts:
-            work(start, min(start + size, count))
+        for start, stop in pieces:
+            work(start, stop)
 
     helpers = [_pool(os.getpid()).submit(drain) for _ in range(threads - 1)]
     try:
         drain()
     finally:  # the arrays must outlive every thread, even after Ctrl-C
         for helper in helpers:
-            helper.result()
+            if not helper.cancel():
+                helper.result()
+
+
+@lru_cache(maxsize=256)
+def _pieces(count: int, cost: int, threads: int) -> list[tuple[int, int]]:
+    """Threads take these as they come free. They shrink, so that all finish together."""
+    least, pieces, start = _LEAST_PIECE // cost + 1, [], 0
+    while start < count:
+        size = max((count - start) // (_PIECES_PER_THREAD * threads), least)
+        size += -size % _ALIGNMENT if size > _ALIGNMENT**2 else 0
+        pieces.append((start, min(start + size, count)))
+        start += size
+    return pieces
