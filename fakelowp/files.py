@@ -23,6 +23,11 @@ _BYTE_ORDER_MARKS = (
 )
 
 
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """Expands `~` and `~user` as a shell does, which leaves the name alone if there is no such user."""
+    return Path(os.path.expanduser(given))
+
+
 def read_bytes(path: Path, limit: int) -> bytes:
     try:
         if path.exists() and not path.is_file():
@@ -92,6 +97,9 @@ def write_file(path: Path, content: bytes | str) -> None:
 
 def cache_folder() -> Path:
     """Where compiled kernels and the like are kept. Nothing is written inside the installation."""
-    if os.environ.get("FAKELOWP_CACHE_DIR"):
-        return Path(os.environ["FAKELOWP_CACHE_DIR"])
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fakelowp"
+    given = os.environ.get("FAKELOWP_CACHE_DIR")
+    return user_path(given) if given else default_cache_folder()
+
+
+def default_cache_folder() -> Path:
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fakelowp"

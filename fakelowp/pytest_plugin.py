@@ -85,12 +85,13 @@ def _checked_backend(text: str) -> str:
     """The string with any profile file made absolute, since tests may change folder."""
     from fakelowp.backends import load_backend
     from fakelowp.backends.loading import Spec
+    from fakelowp.files import user_path
 
     name = load_backend(text).name
     spec = Spec.parse(name if name.startswith("emulator:") else text)  # a bare profile means the emulator
     if not spec.profile.lower().endswith(".toml"):
         return text
-    return str(replace(spec, profile=str(Path(spec.profile).expanduser().absolute())))
+    return str(replace(spec, profile=str(user_path(spec.profile).absolute())))
 
 
 def _or_usage_error(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 from fakelowp.backends.protocol import Backend
 from fakelowp.backends.registry import DEFAULT_TIMEOUT, Entry, all_entries, find_entry
 from fakelowp.errors import Error, unknown
-from fakelowp.files import MAX_TOML_BYTES, read_bytes
+from fakelowp.files import MAX_TOML_BYTES, read_bytes, user_path
 from fakelowp.graph.custom import LIBRARY_PATHS
 from fakelowp.profiles import Profile, load_builtin, load_profile
 from fakelowp.profiles.loading import split_options
@@ -95,7 +95,7 @@ def _profile_content(spec: Spec) -> bytes:
     """Part of the cache's key, so that an edited profile is read again."""
     if not spec.profile.lower().endswith(".toml"):
         return b""
-    return read_bytes(Path(spec.profile).expanduser(), MAX_TOML_BYTES)
+    return read_bytes(user_path(spec.profile), MAX_TOML_BYTES)
 
 
 @lru_cache(maxsize=64)

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from fakelowp.backends.protocol import Backend
 from fakelowp.errors import Error
+from fakelowp.files import default_cache_folder, user_path
 
 ENTRY_POINT_GROUP = "fakelowp.backends"
 DEFAULT_TIMEOUT = 300.0
@@ -39,8 +40,8 @@ class Listing(NamedTuple):
 def legacy_python() -> Path:
     """The interpreter that has real Caffe2 and MXNet."""
     if given := os.environ.get("FAKELOWP_LEGACY_PYTHON"):
-        return Path(shutil.which(given) or given).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fakelowp/legacy/bin/python"
+        return user_path(shutil.which(given) or given)
+    return default_cache_folder() / "legacy/bin/python"
 
 
 def _lacks_extra(extra: str, packages: str, *modules: str) -> str:

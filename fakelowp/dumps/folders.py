@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fakelowp.errors import Error
+from fakelowp.files import user_path
 
 DEFAULT_ROOT = "fakelowp-dumps"
 
 
 def dump_root() -> Path:
-    return Path(os.environ.get("FAKELOWP_DUMP_DIR") or DEFAULT_ROOT).expanduser().absolute()
+    return user_path(os.environ.get("FAKELOWP_DUMP_DIR") or DEFAULT_ROOT).absolute()
 
 
 def unique_name(label: str) -> str:

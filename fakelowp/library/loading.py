@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 
 from fakelowp.errors import Error, unknown
+from fakelowp.files import user_path
 from fakelowp.graph.custom import CUSTOM_OPERATORS, LIBRARY_PATHS
 from fakelowp.library.native import register_shared_object
 from fakelowp.library.operator import Operator
@@ -36,7 +37,7 @@ def load(path: str | PathLike[str]) -> Library:
     """Registers a library's operators and backends: all of them, or none. A file is loaded only once."""
     if not isinstance(path, str | PathLike):
         raise Error(f"a library is named by its path, not by {type(path).__name__}")
-    given = Path(path).expanduser()
+    given = user_path(path)
     if not given.is_file():
         raise Error(
             f"cannot load {given}: {'it is not a file' if given.exists() else 'there is no such file'}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fakelowp.errors import Error, unknown
-from fakelowp.files import check_version, parse_toml, read_toml
+from fakelowp.files import check_version, parse_toml, read_toml, user_path
 from fakelowp.operators import REWRITES, operator_named
 from fakelowp.profiles.arithmetic import KNOBS, parse_knobs
 from fakelowp.profiles.formats import canonical_name, parse_format
@@ -47,7 +47,7 @@ def load_profile(given: str | PathLike[str] | Profile) -> Profile:
     name, options = split_options(fspath(given))
     if not name.lower().endswith(".toml"):
         return load_builtin(fspath(given))
-    path = Path(name).expanduser()
+    path = user_path(name)
     return _from_document(read_toml(path), name).with_knobs(**options)
 
 

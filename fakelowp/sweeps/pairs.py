@@ -14,6 +14,7 @@ from fakelowp.checking import baseline_for, choose_criterion
 from fakelowp.checking.running import profile_of
 from fakelowp.comparison import Criterion
 from fakelowp.errors import Error
+from fakelowp.files import user_path
 from fakelowp.profiles import Format, Profile, load_profile, profile_from_toml
 from fakelowp.profiles.formats import FP16, FP32, FP64, format_of
 from fakelowp.profiles.loading import split_options
@@ -47,7 +48,7 @@ class Pair:
             ("criterion", self.criterion),
         ):
             if written := _profile_file(text):
-                path = folder_of(key) / Path(written).expanduser()
+                path = folder_of(key) / user_path(written)
                 files.append(ProfileFile(written, path.absolute(), load_profile(path).to_toml()))
         return replace(self, files=tuple(files))
 

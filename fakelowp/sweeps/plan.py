@@ -10,6 +10,7 @@ from fakelowp import __version__
 from fakelowp.backends.builtin import PROFILE_BACKENDS
 from fakelowp.backends.loading import Spec
 from fakelowp.errors import Error
+from fakelowp.files import user_path
 from fakelowp.graph.custom import LIBRARY_PATHS
 from fakelowp.strategies import REGIMES
 from fakelowp.sweeps.drawing import default_operators, is_custom, operators_named, require_cases
@@ -72,7 +73,7 @@ def make_plan(file: Path | None = None, **given: Any) -> Plan:
         from fakelowp import library
 
         for path in libraries:
-            library.load(folder_of("libraries") / Path(path).expanduser())
+            library.load(folder_of("libraries") / user_path(path))
     cells: dict[tuple[str, str], Cell] = {}
     for section in sections:
         merged = written | section | overrides
@@ -91,7 +92,7 @@ def make_plan(file: Path | None = None, **given: Any) -> Plan:
     max_disk = settings.get("max_disk", DEFAULT_MAX_DISK)
     if max_disk < LEAST_MAX_DISK:
         raise Error(f"max_disk must be at least 100kB, to hold one night's results, not {max_disk:,} bytes")
-    known = folder_of("known") / Path(settings["known"]).expanduser() if "known" in settings else None
+    known = folder_of("known") / user_path(settings["known"]) if "known" in settings else None
     return Plan(
         tuple(cell for cell in cells.values() if cell.examples),
         settings.get("seed"),

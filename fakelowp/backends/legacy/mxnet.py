@@ -3,7 +3,6 @@
 import inspect
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from fakelowp.backends.protocol import Program
 from fakelowp.backends.registry import DEFAULT_TIMEOUT
 from fakelowp.backends.runtime import Runtime, declared_feeds, differentiable, is_static
 from fakelowp.errors import BackendFailure, Error, Unsupported, unknown
+from fakelowp.files import user_path
 from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.operators import COMPUTING
 
@@ -32,7 +32,7 @@ class MxNet(Runtime):
 
     def __init__(self, library: str = "", timeout: str = str(DEFAULT_TIMEOUT), **stand_ins: str) -> None:
         super().__init__("mxnet")
-        path = Path(library).expanduser().resolve()
+        path = user_path(library).resolve()
         if library and not path.is_file():
             raise Error(f"there is no MXNet extension library at {path}")
         by_lower_case = {op.lower(): op for op in COMPUTING}

@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from ctypes import byref, c_int32, c_size_t, c_void_p
-from pathlib import Path
 from typing import Any
 
 from fakelowp.backends.onnxifi import abi
 from fakelowp.backends.shared_objects import open_shared_object
 from fakelowp.backends.workers import Caveat
 from fakelowp.errors import BackendFailure, Error
+from fakelowp.files import user_path
 
 # gflags' `std::string SetCommandLineOption(const char *, const char *)`, in its two namespaces.
 _SET_FLAG = [f"_ZN6{namespace}20SetCommandLineOptionB5cxx11EPKcS1_" for namespace in ("google", "gflags")]
@@ -91,7 +91,7 @@ class Library:
 
 
 def _open(path: str) -> ctypes.CDLL:
-    file = Path(path).expanduser()
+    file = user_path(path)
     if file.name == path and not file.exists():  # a bare name is the dynamic loader's to find
         with suppress(OSError):
             return ctypes.CDLL(path)
