@@ -61,7 +61,7 @@ class Converting:
         widened = dict(results)
         for name, array in results.items():
             declared = graph.types[name].dtype if name in graph.types else None
-            format = None if declared is None else format_of(declared)
+            format = format_of(declared)
             if format and array.dtype == self._dtype and format.holds(self.format):
                 widened[name] = array.astype(declared)
         return widened
@@ -71,7 +71,7 @@ def convert(graph: Graph, dtype: np.dtype) -> Graph:
     """The graph with all of its float data in one type. Nodes keep their positions."""
     kept = _parameters(graph)
     inputs = {
-        name: replace(type, dtype=dtype) if _is_float(type.dtype) and name not in kept else type
+        name: replace(type, dtype=dtype) if format_of(type.dtype) and name not in kept else type
         for name, type in graph.inputs.items()
     }
     constants = {
@@ -94,7 +94,7 @@ def _parameters(graph: Graph) -> set[str]:
 
 
 def _retyped(node: Node, dtype: np.dtype) -> Node:
-    if node.domain or not _is_float(made_dtype(node)):
+    if node.domain or not format_of(made_dtype(node)):
         return node
     changed: dict[str, Any]
     if node.op == "Cast":
@@ -106,12 +106,8 @@ def _retyped(node: Node, dtype: np.dtype) -> Node:
     return replace(node, attributes={**node.attributes, **changed})
 
 
-def _is_float(dtype: np.dtype | None) -> bool:
-    return dtype is not None and format_of(dtype) is not None
-
-
 def _cast(array: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
-    if not (_is_float(array.dtype) and _is_float(dtype)):
+    if not (format_of(array.dtype) and format_of(dtype)):
         return array
     with np.errstate(all="ignore"):
         return array.astype(dtype, copy=False)

@@ -23,16 +23,12 @@ def gradient_name(name: str) -> str:
     return f"{name}.grad"
 
 
-def _is_float(type: TensorType) -> bool:
-    return type.dtype is not None and format_of(type.dtype) is not None
-
-
 def float_outputs(graph: Graph) -> dict[str, TensorType]:
     """The outputs that can take a gradient. A normalisation's statistics cannot."""
     return {
         name: graph.types[name]
         for name in graph.outputs
-        if _is_float(graph.types[name]) and (node := graph.producers.get(name))
+        if format_of(graph.types[name].dtype) and (node := graph.producers.get(name))
         if name == node.outputs[0] or "Norm" not in node.op
     }
 
@@ -89,7 +85,7 @@ def backward_case(
         )
         return gradient_name(name)
 
-    varying = _reached_from(graph, [name for name, type in graph.inputs.items() if _is_float(type)])
+    varying = _reached_from(graph, [name for name, type in graph.inputs.items() if format_of(type.dtype)])
     for node in reversed(graph.nodes):
         if not any(terms[name] for name in node.outputs if name in varying):
             continue
@@ -119,5 +115,5 @@ def _reached_from(graph: Graph, names: Collection[str]) -> set[str]:
     reached = set(names)
     for node in graph.nodes:
         if not reached.isdisjoint(node.inputs):
-            reached.update(name for name in node.outputs if name and _is_float(graph.types[name]))
+            reached.update(name for name in node.outputs if name and format_of(graph.types[name].dtype))
     return reached

@@ -56,7 +56,7 @@ def _with_narrowed_types(comparison: Comparison, finding: Finding) -> Comparison
         types = {gradient_name(name): type for name, type in graph.inputs.items()} | dict(graph.types)
         for name, array in outputs.items():
             dtype = types[name].dtype if name in types else None
-            own, declared = format_of(array.dtype), None if dtype is None else format_of(dtype)
+            own, declared = format_of(array.dtype), format_of(dtype)
             if own and declared and not own.holds(declared):
                 problems[name] = f"{backend.name} gave {array.dtype}, but the graph declares {dtype}"
     return replace(comparison, problems={**comparison.problems, **problems}) if problems else comparison

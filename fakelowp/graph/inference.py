@@ -106,9 +106,7 @@ def _with_one_float_type(node: Node, types: dict[str, TensorType]) -> dict[str, 
     if node.op == "CastLike":
         return types
     names = [node.inputs[position] for position in data_positions(node)]
-    floats = [
-        name for name in names if name and (dtype := types[name].dtype) is not None and format_of(dtype)
-    ]
+    floats = [name for name in names if name and format_of(types[name].dtype)]
     return types | {name: replace(types[name], dtype=types[floats[0]].dtype) for name in floats[1:]}
 
 

@@ -30,7 +30,7 @@ def _first_size(shape: Shape) -> int | str | None:
 
 
 def own_output_types(node: Node, inputs: Sequence[TensorType | None]) -> list[TensorType]:
-    formats = [format_of(each.dtype) if each and each.dtype is not None else None for each in inputs]
+    formats = [format_of(each.dtype) if each else None for each in inputs]
     real = declared_format(node, formats).dtype
     shapes: list[Any] = [each and each.shape for each in inputs]
     x, bits = shapes[0], node.attributes.get("bits", 0)

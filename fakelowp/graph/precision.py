@@ -51,7 +51,7 @@ def float_formats(graph: Graph) -> set[Format]:
         *(array.dtype for name, array in graph.constants.items() if name in data),
         *map(made_dtype, graph.nodes),
     ]
-    return {format for dtype in dtypes if dtype is not None and (format := format_of(dtype))}
+    return {format for dtype in dtypes if (format := format_of(dtype))}
 
 
 def is_mixed(graph: Graph) -> bool:

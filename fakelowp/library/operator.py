@@ -219,9 +219,7 @@ class Instance:
             raise BackendFailure(f"it gave {len(results)} {kind}(s), not {len(types)}")
         tensors = [each if each is None or is_tensor(each) else np.asarray(each) for each in results]
         for position, (tensor, type) in enumerate(zip(tensors, types, strict=True)):
-            is_optional = kind == "gradient" and not (
-                type and type.dtype is not None and format_of(type.dtype)
-            )
+            is_optional = kind == "gradient" and not (type and format_of(type.dtype))
             found = None if tensor is None else type_of(tensor)
             if found != type and not is_optional:
                 raise BackendFailure(f"{kind} {position} is {_describe([found])}, not {_describe([type])}")

@@ -139,9 +139,9 @@ def canonical_name(text: str) -> str:
     return ALIASES.get(name, name)
 
 
-def format_of(dtype: np.dtype) -> Format | None:
-    """The format of a floating-point NumPy type; None for any other type."""
-    return _BY_DTYPE.get(dtype)
+def format_of(dtype: np.dtype | None) -> Format | None:
+    """The format of a floating-point NumPy type; None for any other type, and for an unknown one."""
+    return None if dtype is None else _BY_DTYPE.get(dtype)
 
 
 @cache

@@ -45,8 +45,7 @@ class Mixer:
         }
 
     def _is_convertible(self, name: str) -> bool:
-        dtype = self._dtypes.get(name)
-        return dtype is not None and format_of(dtype) in _CONVERTIBLE
+        return format_of(self._dtypes.get(name)) in _CONVERTIBLE
 
     def _is_narrow(self, name: str) -> bool:
         return self._is_convertible(name) and self._dtypes[name] != FLOAT32
@@ -174,7 +173,7 @@ class _Writer:
         following = node.outputs[:1] if node.op == "LayerNormalization" else node.outputs
         for name in filter(None, following if dtype is not None else ()):
             declared = types[name].dtype
-            if declared is not None and dtype is not None and format_of(declared) and declared != dtype:
+            if dtype is not None and format_of(declared) and declared != dtype:
                 self.dtypes[name] = dtype
                 if name in self._graph.outputs:
                     self._homes[name] = self._fresh(name, dtype)

@@ -60,7 +60,7 @@ def matmul_add_to_gemm(editor: Editor, node: Node) -> Node:
         if not matmul or any(len(editor.shape(name) or ()) != 2 for name in matmul.inputs):
             continue
         shape, dtype = editor.shape(data), editor.type(data).dtype
-        if shape is None or editor.shape(node.outputs[0]) != shape or dtype is None or not format_of(dtype):
+        if shape is None or editor.shape(node.outputs[0]) != shape or not format_of(dtype):
             continue
         if shape[0] == 1 or (editor.is_constant(addend) and _varies_only_along(editor, addend, 1, rank=2)):
             editor.remove(matmul)
