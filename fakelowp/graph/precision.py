@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fakelowp.graph.model import Graph, Node
-from fakelowp.profiles.formats import FP32, Format, format_of
+from fakelowp.profiles.formats import FP32, FP64, Format, format_of
 
 # Inputs that hold parameters or statistics. Their type says nothing of the data's precision.
 _PARAMETERS = {
@@ -44,12 +44,29 @@ def made_dtype(node: Node) -> np.dtype | None:
 
 
 def float_formats(graph: Graph) -> set[Format]:
-    """The float types that the graph's data has anywhere."""
-    data = {node.inputs[position] for node in graph.nodes for position in data_positions(node)}
+    """The float types that the graph's data has anywhere.
+
+    Exporters leave Python's floats in float64 and cast them, which says nothing of the model's precision.
+    So beside another type, float64 does not count if only constants have it.
+    """
+    formats = _formats_in(graph, graph.nodes)
+    if FP64 not in formats or len(formats) == 1:
+        return formats
+    varying = [node for node in graph.nodes if not _gives_a_constant(node, graph)]
+    return formats if FP64 in _formats_in(graph, varying) else formats - {FP64}
+
+
+def _gives_a_constant(node: Node, graph: Graph) -> bool:
+    read = node.inputs[:1] if node.op == "CastLike" else node.outputs
+    return not graph.constant_names.isdisjoint(read)
+
+
+def _formats_in(graph: Graph, nodes: Sequence[Node]) -> set[Format]:
+    data = {node.inputs[position] for node in nodes for position in data_positions(node)}
     dtypes = [
         *(type.dtype for name, type in graph.inputs.items() if name in data),
         *(array.dtype for name, array in graph.constants.items() if name in data),
-        *map(made_dtype, graph.nodes),
+        *map(made_dtype, nodes),
     ]
     return {format for dtype in dtypes if (format := format_of(dtype))}
 

@@ -147,7 +147,7 @@ def test_the_error_that_scan_reports_is_that_of_a_whole_run(profile):
 
 def test_a_model_in_which_nothing_could_be_narrow_is_not_a_pass():
     with pytest.raises(fakelowp.Error, match="float32 and float64"):
-        fakelowp.scan(model_of("<double c = {2}> { d = Cast<to = 1>(c)  y = Mul(x, d) }"), [6e4])
+        fakelowp.scan(model_of("{ d = Cast<to = 11>(x)  s = Mul(d, d)  y = Cast<to = 1>(s) }"), [6e4])
 
 
 def test_unsupported_operators_need_a_fallback():
