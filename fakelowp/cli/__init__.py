@@ -1,12 +1,13 @@
 """The command line. Each command is `command` in the module of its name, imported only when it is used."""
 
+import traceback
 from importlib import import_module
 from typing import Any
 
 import click
 
 from fakelowp import __version__
-from fakelowp.cli.common import note_error
+from fakelowp.cli.common import fail, note_error
 from fakelowp.errors import Error, unknown
 
 COMMANDS = {
@@ -23,6 +24,7 @@ COMMANDS = {
 }
 
 BAD_INPUT = 2
+INTERNAL_ERROR = 3
 INTERRUPTED = 130
 
 
@@ -42,20 +44,25 @@ class _LazyGroup(click.Group):
             formatter.write_dl([*COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Bad input ends in one line, and not in status 1, which is kept for findings."""
+        """No error ends in status 1, which is kept for findings."""
         try:
             return super().invoke(ctx)
-        except (Error, MemoryError) as error:
-            message = str(error) if isinstance(error, Error) else "there is not enough memory for this"
-            note_error(ctx, message)
-            click.echo(f"fakelowp: {message}", err=True)
-            ctx.exit(BAD_INPUT)
+        except (click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Error as error:
+            fail(str(error), BAD_INPUT)
+        except MemoryError:
+            fail("there is not enough memory for this", BAD_INPUT)
         except click.UsageError as error:
             note_error(ctx, error.format_message())
             raise
         except KeyboardInterrupt:
-            click.echo("fakelowp: interrupted", err=True)
-            ctx.exit(INTERRUPTED)
+            fail("interrupted", INTERRUPTED)
+        except Exception as error:
+            if isinstance(error, OSError) and error.filename:
+                fail(f"cannot use {error.filename}: {error.strerror}", BAD_INPUT)
+            traceback.print_exc()
+            fail(f"internal error, not a finding: {error!r:.200}; please report it", INTERNAL_ERROR)
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -64,5 +71,6 @@ def main() -> None:
     """Computes on a CPU, bit for bit, what a low-precision accelerator computes, and tests real
     compilers and devices against that.
 
-    The exit status is 0 for agreement, 1 for a mismatch or a finding, and 2 for bad input.
+    The exit status is 0 for agreement, 1 for a mismatch or a finding, 2 for bad input, and 3 for a fault
+    in fakelowp itself.
     """

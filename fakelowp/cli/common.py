@@ -113,6 +113,13 @@ def note_error(context: click.Context, message: str) -> None:
         print_json({"error": message})
 
 
+def fail(message: str, status: int) -> NoReturn:
+    context = click.get_current_context()
+    note_error(context, message)
+    click.echo(f"fakelowp: {message}", err=True)
+    context.exit(status)
+
+
 def print_json(value: Any) -> None:
     """Gives the object of a command that has `json_option`."""
     click.get_current_context().meta[_JSON].append(to_json(value))

@@ -11,6 +11,7 @@ from fakelowp.cli.common import (
     against_option,
     console,
     criterion_option,
+    fail,
     finish,
     json_option,
     library_option,
@@ -90,6 +91,5 @@ def command(
     if junit:
         write_file(junit, to_junit(summary))
     if summary.futility:
-        click.echo(f"fakelowp: {summary.futility}", err=True)
-        click.get_current_context().exit(BAD_INPUT)
+        fail(summary.futility, BAD_INPUT)
     finish(bool(summary.alarms))

@@ -149,3 +149,17 @@ def test_a_command_does_not_write_over_its_inputs(tmp_path, command, option):
     result = cli(command, model, "--inputs", inputs, option, inputs)
     assert (result.exit_code, inputs.read_bytes()) == (2, before)
     assert f"choose another {option}" in result.output
+
+
+def test_an_internal_error_does_not_look_like_a_finding(monkeypatch):
+    monkeypatch.setattr("fakelowp.backends.list_backends", lambda: 1 / 0)
+    result = cli("list", "backends", "--json")
+    assert result.exit_code == 3
+    assert "internal error, not a finding: ZeroDivisionError" in strict(result.stdout)["error"]
+    assert "in _backends" in result.stderr  # the traceback, for the report
+
+
+def test_a_name_that_the_system_refuses_is_bad_input(tmp_path):
+    result = cli("run", *saved(tmp_path, *matmul()), "--output", "long" * 100)
+    assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
+    assert "too long" in result.stderr
