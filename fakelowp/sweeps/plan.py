@@ -1,7 +1,7 @@
 """What a sweep is to do: a plan file and the command line, merged and checked before any work."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ class Cell:
     name: str  # the pair's
     operator: str
     examples: int
+    named: bool  # whether the user asked for this very operator, and not for a pattern or for all
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,11 @@ def make_plan(file: Path | None = None, **given: Any) -> Plan:
         operators = _operators(merged, str(file) if file and "operators" not in overrides else "")
         for pair in _pairs(merged):
             pair = pair.with_files(folder_of)
-            for operator in operators:
+            for operator, named in operators.items():
                 require_cases(operator)
                 its_pair = _for_custom_kernels(pair) if is_custom(operator) else pair
                 name = load_bench(its_pair).name
-                cells[name, operator] = Cell(its_pair, name, operator, examples)
+                cells[name, operator] = Cell(its_pair, name, operator, examples, named)
     if not any(cell.examples for cell in cells.values()):
         raise Error("the sweep would run no example, and so could show nothing")
     max_disk = settings.get("max_disk", DEFAULT_MAX_DISK)
@@ -115,12 +116,15 @@ def _read(file: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     return settings, sections or [{}]
 
 
-def _operators(settings: Mapping[str, Any], where: str) -> list[str]:
-    def listed(key: str) -> list[str]:
-        return [name for text in settings.get(key, ()) for name in operators_named(text, where)]
+def _operators(settings: Mapping[str, Any], where: str) -> dict[str, bool]:
+    """Each operator, and whether it was named in full."""
 
-    excluded = listed("exclude")
-    return [name for name in listed("operators") or default_operators() if name not in excluded]
+    def listed(texts: Iterable[str]) -> list[str]:
+        return [name for text in texts for name in operators_named(text, where)]
+
+    given, excluded = settings.get("operators", ()), listed(settings.get("exclude", ()))
+    named = listed(text for text in given if "*" not in text)
+    return {name: name in named for name in listed(given) or default_operators() if name not in excluded}
 
 
 def _pairs(settings: Mapping[str, Any]) -> list[Pair]:

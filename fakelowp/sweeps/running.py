@@ -28,7 +28,9 @@ def sweep(
     """Without `out` only the dumps are kept. `accept` adds the failures to the plan's file of known ones."""
     if accept and not plan.known:
         raise Error("--accept needs a file to add the failures to: name one with --known")
-    known = read_known(plan.known) if plan.known and (plan.known.exists() or not accept) else []
+    if plan.known and not (accept or plan.known.exists()):
+        raise Error(f"cannot read {plan.known}: there is no such file; --accept makes it from what fails")
+    known = read_known(plan.known) if plan.known and plan.known.exists() else []
     with (
         _folder(out) as folder,
         open_store(folder, create=True) as store,
@@ -44,7 +46,8 @@ def sweep(
             )
             known = read_known(plan.known)
         run.conclude(known)
-        summary = summarise_night(store, run.number, run.resumed)
+        named = {(cell.name, cell.operator) for cell in plan.cells if cell.named}
+        summary = summarise_night(store, run.number, run.resumed, named)
         if not out:
             summary = replace(summary, failures=list(map(_rehoused, summary.failures)))
     return summary

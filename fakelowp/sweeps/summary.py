@@ -1,11 +1,11 @@
 """Results as the reports show them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fakelowp.sweeps.records import FIXED, INCONCLUSIVE, PASS, STATUSES, Cause, Night, Tally
+from fakelowp.sweeps.records import FIXED, INCONCLUSIVE, PASS, STATUSES, UNSUPPORTED, Cause, Night, Tally
 from fakelowp.sweeps.shelf import Shelf
 from fakelowp.sweeps.store import Store
 from fakelowp.sweeps.triage import grouped
@@ -47,6 +47,7 @@ class Summary:
     cells: Mapping[tuple[str, str], Tally]  # by pair and operator
     failures: Sequence[Failure]  # fixed ones too
     resumed: int = 0
+    named: Collection[tuple[str, str]] = ()  # the cells that the user asked for by name
 
     @property
     def pairs(self) -> dict[str, Tally]:
@@ -64,8 +65,17 @@ class Summary:
         return [failure for failure in self.failures if failure.is_alarm]
 
     @property
+    def refused(self) -> list[tuple[str, str]]:
+        """The named cells of which every example was unsupported."""
+        return [
+            cell
+            for cell, tally in self.cells.items()
+            if cell in self.named and tally.verdicts.keys() == {UNSUPPORTED}
+        ]
+
+    @property
     def futility(self) -> str:
-        """Why some pair of backends was not tested at all; empty if each was."""
+        """Why some pair of backends was not tested at all, or a pass would leave out a named operator."""
         for pair, tally in self.pairs.items():
             if not tally.examples:
                 return f"the time ran out before any example ran on {pair}"
@@ -75,6 +85,10 @@ class Summary:
                 if tally.count(PASS):
                     return f"only examples with empty outputs ran on {pair}"
                 return f"no example ran on {pair}: {tally.refusal}"
+        if self.refused and not self.alarms:
+            pair, first = self.refused[0]
+            names = ", ".join(operator for its_pair, operator in self.refused if its_pair == pair)
+            return f"no example of {names} ran on {pair}: {self.cells[pair, first].refusal}"
         return ""
 
     def to_json(self) -> dict[str, Any]:
@@ -95,10 +109,10 @@ class Summary:
         }
 
 
-def summarise_night(store: Store, number: int, resumed: int = 0) -> Summary:
+def summarise_night(store: Store, number: int, resumed: int, named: Collection[tuple[str, str]]) -> Summary:
     with store.transaction(write=False):
         failures = _failures(store, [row.cause for row in store.causes(number)])
-        return Summary(number, store.nights()[number], store.tallies(number), failures, resumed)
+        return Summary(number, store.nights()[number], store.tallies(number), failures, resumed, named)
 
 
 def summarise_folder(store: Store) -> Summary | None:

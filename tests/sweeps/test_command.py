@@ -84,6 +84,15 @@ def test_a_backend_that_ran_nothing_is_an_error_even_beside_one_that_passed(devi
     assert json.loads(result.stdout)["verdicts"] == {"pass": 3, "unsupported": 3}
 
 
+def test_a_named_operator_that_is_unsupported_is_an_error_but_one_that_fits_a_pattern_is_not(device):
+    device.refuses = ("Sin",)
+    options = *device.arguments, "--examples", 3
+    report = sweep("Sign", "sin", *options, "--junit", "junit.xml", status=2)
+    assert "no example of Sin ran on device vs" in report["error"]
+    assert 'errors="1"' in Path("junit.xml").read_text()
+    assert sweep("Si*n", *options, status=0)["verdicts"] == {"pass": 3, "unsupported": 3}
+
+
 def test_a_sweep_with_no_conclusive_example_is_an_error(device):
     arguments = "--backend", "device", "--criterion", "bound:fp16,format=e2m1"
     report = sweep("Softmax", *arguments, "--examples", 24, status=2)

@@ -27,7 +27,7 @@ def to_junit(summary: Summary) -> bytes:
         for operator, tally in cells.items():
             case = SubElement(suite, "testcase", classname=_legal(pair), name=_legal(operator))
             failures = [each for each in standing if operator in _blamed(each, cells)]
-            _add_result(case, tally, failures, futile=total.is_futile)
+            _add_result(case, tally, failures, total.is_futile or (pair, operator) in summary.refused)
     for element in (*root, root):
         for attribute, tag in {
             "tests": "testcase",
