@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -9,7 +10,7 @@ from typing import Protocol
 
 from fakelowp import __version__
 from fakelowp.sweeps.known import Known, marked
-from fakelowp.sweeps.plan import Plan
+from fakelowp.sweeps.plan import Cell, Plan
 from fakelowp.sweeps.records import FIXED, FLAKY, STILL_FAILING, Cause, Night, Tally
 from fakelowp.sweeps.shelf import Shelf
 from fakelowp.sweeps.store import Store
@@ -51,8 +52,16 @@ class NightRun:
                 self.number = store.save_night(self._night)
                 for cell in plan.cells:  # so that one which is never reached is seen not to be
                     store.add_tally(self.number, cell.name, cell.operator, Tally())
+            self._order = self._least_tested_first([number for number, _ in earlier if number != self.number])
             self._tallies_so_far = list(store.tallies(self.number).values())
         self.resumed = sum(tally.examples for tally in self._tallies_so_far)
+
+    def _least_tested_first(self, nights: Sequence[int]) -> list[Cell]:
+        """So that nights which are too short for every cell do not all miss the same ones."""
+        counts: Counter[tuple[str, str]] = Counter()
+        for number in nights if self._plan.seconds else ():
+            counts.update({cell: tally.examples for cell, tally in self._store.tallies(number).items()})
+        return sorted(self._plan.cells, key=lambda cell: (counts[cell.name, cell.operator], cell.operator))
 
     def run(self) -> list[Cause]:
         """Everything but the conclusion. Returns the causes that were found or replayed."""
@@ -116,8 +125,7 @@ class NightRun:
 
     def _shards(self, deadline: float) -> Iterator[Search]:
         """Every cell gets a shard before any gets another, so that a time limit is shared evenly."""
-        number, seed = self.number, self._night.seed
-        cells = sorted(self._plan.cells, key=lambda cell: cell.operator)
+        number, seed, cells = self.number, self._night.seed, self._order
         for start in range(0, max(cell.examples for cell in cells), SHARD):
             for cell in cells:
                 name = f"examples from {start} of {cell.operator} on {cell.name}"

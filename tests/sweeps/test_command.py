@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -117,6 +118,22 @@ def test_time_alone_can_be_the_budget():
     report = sweep("Add", "Relu", *CLEAN, "--time", "2s", status=0)
     assert report["examples"] == report["verdicts"]["pass"] > 0
     assert "time ran out" in sweep("Add", *CLEAN, "--time", "0.000000001s", status=2)["error"]
+
+
+def test_nights_that_are_too_short_say_so_and_take_the_operators_in_turn(device, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("fakelowp.sweeps.night.time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def slow(graph, outputs):
+        clock.now += 3600
+        return outputs
+
+    device.fault = slow
+    for reached in ("Abs", "Neg", "Relu"):
+        text = invoke("sweep", "Relu", "Abs", "Neg", *device.arguments, "--time", "1h", "--out", "out").stdout
+        assert [name for name in ("Abs", "Neg", "Relu") if name in text] == [reached]
+        assert "Not reached in the time: 2 operators." in text
+    assert "Not reached" not in invoke("report", "out").stdout
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,8 @@ def _table(tallies: dict[str, Tally], total: Tally) -> Table:
     for header in ("examples", *verdicts, "max ULP", "max abs", "max rel"):
         table.add_column(header, justify="right", overflow="fold")
     for operator, tally in tallies.items():
+        if not tally.examples:
+            continue
         counts = [f"{count:,}" if count else "" for count in map(tally.count, verdicts)]
         figures = [number(each) for each in (tally.max_ulp, tally.max_abs, tally.max_rel) if tally.errors]
         style = "red" if tally.failed else "" if tally.count(PASS) else "dim"

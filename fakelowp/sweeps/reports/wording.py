@@ -47,5 +47,7 @@ def conclusion(summary: Summary) -> str:
     if known := sum(bool(failure.cause.known) for failure in summary.failures):
         parts[-1] += f"; {known} of them known"
     causes = f"Causes of failure: {', '.join(parts)}." if parts else "No failures."
+    if missed := {operator for (_, operator), tally in summary.cells.items() if not tally.examples}:
+        causes += f" Not reached in the time: {counted(len(missed), 'operator')}."
     total = summary.total
     return f"{counted(total.examples, 'example')}: {verdict_counts(total) or 'none ran'}. {causes}"
