@@ -4,6 +4,8 @@ A smaller case keeps the old one's values, cropped. Fresh values would lose a fa
 one rare input, and cropping from either end bisects straight to that input.
 """
 
+import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -29,9 +31,18 @@ def complexity(case: Case) -> tuple[int, int]:
     return len(case.graph.nodes), sum(array.size for array in case.tensors.values())
 
 
-def shrink(case: Case, fails: Callable[[Case], bool], results: Callable[[Case], Tensors], tries: int) -> Case:
-    """The smallest case found within `tries` calls of `fails`. `results` gives a case's right outputs."""
-    shrinker = _Shrinker(case, fails, results, tries)
+def shrink(
+    case: Case,
+    fails: Callable[[Case], bool],
+    results: Callable[[Case], Tensors],
+    tries: int,
+    seconds: float = math.inf,
+) -> Case:
+    """The smallest case found within `tries` calls of `fails`, none of which starts after `seconds`.
+
+    `results` gives a case's right outputs.
+    """
+    shrinker = _Shrinker(case, fails, results, tries, time.monotonic() + seconds)
     try:
         while True:
             before = shrinker.best
@@ -48,10 +59,15 @@ def shrink(case: Case, fails: Callable[[Case], bool], results: Callable[[Case], 
 
 class _Shrinker:
     def __init__(
-        self, case: Case, fails: Callable[[Case], bool], results: Callable[[Case], Tensors], tries: int
+        self,
+        case: Case,
+        fails: Callable[[Case], bool],
+        results: Callable[[Case], Tensors],
+        tries: int,
+        deadline: float,
     ) -> None:
         self.best, self._fails, self._results, self._tries = case, fails, results, tries
-        self._seen = {_fingerprint(case)}
+        self._deadline, self._seen = deadline, {_fingerprint(case)}
 
     @property
     def _blueprint(self) -> Blueprint:
@@ -63,7 +79,7 @@ class _Shrinker:
         if fingerprint in self._seen or not case.graph.nodes or complexity(case) > complexity(self.best):
             return False
         self._seen.add(fingerprint)
-        if self._tries <= 0:
+        if self._tries <= 0 or time.monotonic() >= self._deadline:
             raise _OutOfTries
         self._tries -= 1
         if failed := self._fails(case):

@@ -12,7 +12,8 @@ from fakelowp.strategies.shrinking import shrink
 from fakelowp.sweeps.drawing import Examples
 from fakelowp.sweeps.symptoms import LARGE_ERROR, LAST_BITS, symptom
 
-# Limits count tries, not seconds, so that every machine ends at the same case.
+# Limits count tries, so that every machine ends at the same case. The time is for a slow compiler.
+_SECONDS = 120
 _TRIES = 400
 _TRIES_ON_A_REAL_BACKEND = 80
 _TRIES_BY_VERDICT = {Verdict.CRASH: 30, Verdict.HANG: 4}
@@ -46,7 +47,7 @@ def shrunk(examples: Examples, case: Case, finding: Finding) -> tuple[Case, Find
             return {}
 
     tries = _TRIES_ON_A_REAL_BACKEND if examples.bench.is_real else _TRIES
-    case = shrink(case, fails, results, _TRIES_BY_VERDICT.get(finding.verdict, tries))
+    case = shrink(case, fails, results, _TRIES_BY_VERDICT.get(finding.verdict, tries), _SECONDS)
     return case, smallest
 
 

@@ -120,6 +120,22 @@ def test_time_alone_can_be_the_budget():
     assert "time ran out" in sweep("Add", *CLEAN, "--time", "0.000000001s", status=2)["error"]
 
 
+def test_shrinking_on_a_slow_compiler_stops_in_time(device, monkeypatch):
+    runs = []
+    monkeypatch.setattr(
+        "fakelowp.strategies.shrinking.time", SimpleNamespace(monotonic=lambda: 50 * len(runs))
+    )
+
+    def slow_to_fail(graph, outputs):
+        runs.append(graph)
+        raise CompileFailure("out of registers")
+
+    device.fault = slow_to_fail
+    [failure] = sweep("Conv", *device.arguments, "--examples", 1, status=1)["failures"]
+    assert invoke("replay", failure["dump"], "--backend", "reference:fp16").exit_code == 0
+    assert len(runs) == 1 + 3 + 3  # the example, its reruns, and the tries that start within two minutes
+
+
 def test_nights_that_are_too_short_say_so_and_take_the_operators_in_turn(device, monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr("fakelowp.sweeps.night.time", SimpleNamespace(monotonic=lambda: clock.now))
