@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from fakelowp.backends.protocol import Backend
-from fakelowp.backends.registry import DEFAULT_TIMEOUT, Entry, all_entries, find_entry
+from fakelowp.backends.registry import DEFAULT_TIMEOUT, ENTRY_POINT_GROUP, Entry, all_entries, find_entry
 from fakelowp.errors import Error, unknown
 from fakelowp.files import MAX_TOML_BYTES, read_bytes, user_path
 from fakelowp.graph.custom import LIBRARY_PATHS
@@ -23,6 +24,7 @@ DEFAULT_PROFILE = "nnpi"
 
 _FOLLOW_A_PROFILE = ("reference", "emulator")
 _COMMON_OPTIONS = ("format", "isolate", "timeout")
+_PLAIN_VALUE = re.compile(r"(?!.*\.\.)(\d[\d.]*|[\w:+-]*)")  # a number or a word, and so no path
 _ENVIRONMENT = ("OSS_ONNXIFI_LIB", "FAKELOWP_LEGACY_PYTHON")
 
 
@@ -65,15 +67,25 @@ def load_backend(given: str | os.PathLike[str] | Profile | Backend) -> Backend:
     return _load(spec, entry, _profile_content(spec), folder, *map(os.environ.get, _ENVIRONMENT))
 
 
-def names_code(text: str) -> bool:
-    """Whether loading this backend string would run code that the string itself picks.
+def is_safe_from_data(text: str) -> bool:
+    """Whether a backend string that was read from data, such as a dump, may be loaded.
 
-    A string that was read from data, such as a dump, may be loaded only if this is false.
+    It must name a backend that is known here, and pick neither code to run nor a file to read.
     """
+    try:
+        spec = Spec.parse(text)
+        is_plain = not spec.profile and all(_PLAIN_VALUE.fullmatch(value) for _, value in spec.options)
+        return is_plain and find_entry(spec.name) is not None and not _names_code(text)
+    except Error:
+        return False
+
+
+def _names_code(text: str) -> bool:
+    """Whether loading this backend string would run code that the string itself picks."""
     spec = Spec.parse(text)
     entry = find_entry(spec.name)
     return bool(entry and entry.plug_in) or any(
-        key.lower() == "library" or (key.lower() == "fallback" and names_code(value))
+        key.lower() == "library" or (key.lower() == "fallback" and _names_code(value))
         for key, value in spec.options
     )
 
@@ -87,7 +99,9 @@ def _resolve(text: str) -> tuple[Spec, Entry]:
         try:
             load_builtin(head)
         except Error:
-            raise unknown("backend", spec.name, all_entries()) from None
+            error = unknown("backend", spec.name, all_entries())
+            own = f"; one of your own needs an entry point in the group {ENTRY_POINT_GROUP}"
+            raise (error if str(error).endswith("?") else Error(f"{error}{own}")) from None
     return _resolve(f"emulator:{text}")
 
 

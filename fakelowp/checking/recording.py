@@ -14,7 +14,7 @@ from fakelowp.backends import Backend
 from fakelowp.backends.partitioned import Partitioned
 from fakelowp.checking.finding import Finding
 from fakelowp.checking.running import primary, profile_of
-from fakelowp.dumps import Dump, Side, replay_command, write_dump
+from fakelowp.dumps import Dump, Side, describe_case, replay_command, write_dump
 from fakelowp.errors import Error
 from fakelowp.graph.custom import LIBRARY_PATHS
 
@@ -40,6 +40,7 @@ def make_dump(finding: Finding, seed: int | None = None, explain: bool = True) -
         versions=_versions(),
         libraries=tuple(map(str, LIBRARY_PATHS)),
     )
+    dump = replace(dump, summary="\n".join([dump.summary, *describe_case(dump)]))
     if explain and finding.comparison is not None and not finding.output_gradients:
         # A check that passes should not pay for importing the strategies.
         from fakelowp.checking.diagnosis import QUICK_SECONDS, explain_dump, run_trials

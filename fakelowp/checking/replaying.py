@@ -9,10 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fakelowp.backends import Backend, load_backend, names_code
+from fakelowp.backends import Backend, load_backend
 from fakelowp.backends.builtin import PROFILE_BACKENDS
-from fakelowp.backends.loading import Spec
-from fakelowp.backends.registry import find_entry
+from fakelowp.backends.loading import is_safe_from_data
 from fakelowp.checking.examining import examine
 from fakelowp.checking.finding import Finding, Verdict
 from fakelowp.checking.running import with_fallback
@@ -25,7 +24,6 @@ from fakelowp.graph.custom import is_registered
 from fakelowp.profiles import Profile
 
 _ISOLATION = re.compile(r",(?:isolate|timeout)=[\w.+-]+")
-_PLAIN_VALUE = re.compile(r"(?!.*\.\.)(\d[\d.]*|[\w:+-]*)")  # a number or a word, and so no path
 
 
 def replay(dump: Dump, backend: Any = None, against: Any = None, criterion: str | None = None) -> Finding:
@@ -72,14 +70,11 @@ def _restored(side: Side, given: Any, flag: str, dump: Dump) -> Backend:
 
 
 def _recorded_backend(side: Side, flag: str, dump: Dump) -> Backend:
-    engine = re.split("[:,]", side.name)[0]
-    if engine in PROFILE_BACKENDS and side.profile:
+    if (engine := side.engine) and side.profile:
         if isolation := _ISOLATION.findall(side.name):
             return load_backend(f"{engine}:{_as_file(side.profile)}{''.join(isolation)}")
         return PROFILE_BACKENDS[engine](side.profile)
-    spec = Spec.parse(side.name)
-    is_plain = not spec.profile and all(_PLAIN_VALUE.fullmatch(value) for _, value in spec.options)
-    if not (find_entry(spec.name) and is_plain) or names_code(side.name):
+    if not is_safe_from_data(side.name):
         raise Error(
             f"a dump never loads a library, a plug-in or a file by itself, and this one was made with "
             f"{side.name!r}; if you trust that, name it again with {flag} {shlex.quote(side.name)}"

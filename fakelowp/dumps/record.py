@@ -1,9 +1,11 @@
 """A failure as plain data."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from fakelowp.backends.builtin import PROFILE_BACKENDS
 from fakelowp.comparison import Criterion
 from fakelowp.graph import Graph, Tensors
 from fakelowp.profiles import Profile
@@ -17,6 +19,12 @@ class Side:
     profile: Profile | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
     fallback: "Side | None" = None
+
+    @property
+    def engine(self) -> str:
+        """Which of ours this is, if the recorded profile is all that it takes to build it."""
+        name = re.split("[:,]", self.name)[0]
+        return name if name in PROFILE_BACKENDS and self.profile else ""
 
 
 class Trials(NamedTuple):

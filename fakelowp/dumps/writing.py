@@ -1,13 +1,13 @@
 """Writes a dump's folder. docs/dumps.md defines the format."""
 
 import hashlib
-import shlex
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from fakelowp.dumps.folders import appearing_whole, dump_root, unique_name
 from fakelowp.dumps.record import Dump, Side
+from fakelowp.dumps.wording import replay_command
 from fakelowp.errors import Error
 from fakelowp.frontends.tensor_files import write_tensors
 from fakelowp.graph import Graph
@@ -68,11 +68,6 @@ def write_dump(dump: Dump, parent: Path | None = None, name: str | None = None) 
             if text:
                 (scratch / file).write_bytes(text.encode(errors="backslashreplace"))
     return folder
-
-
-def replay_command(dump: Dump, folder: Path) -> str:
-    libraries = [word for path in dump.libraries for word in ("--library", path)]
-    return shlex.join(["fakelowp", "replay", str(folder), *libraries])
 
 
 def serialized(graph: Graph) -> bytes:

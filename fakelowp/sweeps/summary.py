@@ -66,7 +66,9 @@ class Summary:
 
     @property
     def refused(self) -> list[tuple[str, str]]:
-        """The named cells of which every example was unsupported."""
+        """The named cells of which every example was unsupported, if the sweep would otherwise pass."""
+        if self.alarms:
+            return []
         return [
             cell
             for cell, tally in self.cells.items()
@@ -75,7 +77,7 @@ class Summary:
 
     @property
     def futility(self) -> str:
-        """Why some pair of backends was not tested at all, or a pass would leave out a named operator."""
+        """Why some pair of backends was not tested at all, or some named operator; empty if each was."""
         for pair, tally in self.pairs.items():
             if not tally.examples:
                 return f"the time ran out before any example ran on {pair}"
@@ -85,7 +87,7 @@ class Summary:
                 if tally.count(PASS):
                     return f"only examples with empty outputs ran on {pair}"
                 return f"no example ran on {pair}: {tally.refusal}"
-        if self.refused and not self.alarms:
+        if self.refused:
             pair, first = self.refused[0]
             names = ", ".join(operator for its_pair, operator in self.refused if its_pair == pair)
             return f"no example of {names} ran on {pair}: {self.cells[pair, first].refusal}"

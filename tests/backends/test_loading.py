@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import fakelowp
-from fakelowp.backends import list_backends, load_backend, names_code, register_backend, registry
+from fakelowp.backends import list_backends, load_backend, register_backend, registry
+from fakelowp.backends.loading import is_safe_from_data
 from fakelowp.graph.model import single_node
 from fakelowp.profiles import load_profile
 from tests.backends.faulty_backend import Faulty
@@ -116,10 +117,21 @@ def test_registered_backends_get_their_options(monkeypatch):
 
 
 def test_strings_that_pick_code_are_recognised(faulty_plug_in):
-    assert all(
-        map(names_code, ["faulty", "mine,fallback=faulty", "mxnet,library=x.so", "onnxifi, LIBRARY = x.so"])
+    picking = (
+        "faulty",
+        "tvm,fallback=faulty",
+        "mxnet,library=x",
+        "onnxifi, LIBRARY = x",
+        "emulator:a.toml",
+        "mine",
     )
-    assert not any(map(names_code, ["tvm,format=fp16", "emulator:h100", "exact"]))
+    assert not any(map(is_safe_from_data, picking))
+    assert all(map(is_safe_from_data, ["tvm,format=fp16", "tvm,fallback=reference:nnpi", "exact"]))
+
+
+def test_an_unknown_backend_is_told_how_to_become_known():
+    with pytest.raises(fakelowp.Error, match=r"entry point in the group fakelowp\.backends"):
+        load_backend("mycc.py")
 
 
 def test_a_plug_in_that_does_not_import_is_named(faulty_plug_in):

@@ -1,6 +1,7 @@
 """Sweeps of real backends, from the command line."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from fakelowp.dumps import read_dump
 from tests.backends.real import real_backend, sweep
+from tests.checking.cases import cli
 from tests.shared_material import ROOT
 
 
@@ -61,6 +63,16 @@ def test_a_sweep_goes_on_past_crashes_and_hangs(faulty_plug_in):
     dumps = {failure["op"]: read_dump(Path(failure["dump"])) for failure in result["failures"]}
     assert "Segmentation fault" in dumps["Neg"].stderr
     assert "running Exp" in dumps["Exp"].stderr
+
+
+def test_a_plug_ins_failure_shows_its_case_and_a_command_that_replays_it(faulty_plug_in):
+    lines = cli("sweep", "Ceil", "--backend", "faulty", "--examples", 1).stdout.splitlines()
+    assert "  Case: ceil = Ceil(x)" in lines
+    assert any(line.startswith("    x: float16[1] = ") for line in lines)
+    [command] = [shlex.split(line) for line in lines if line.startswith("  fakelowp replay")]
+    replayed = cli(*command[1:])
+    assert (replayed.exit_code, "Reproduced" in replayed.stdout) == (1, True)
+    assert shlex.join(command) in Path(command[2], "summary.txt").read_text()
 
 
 def test_the_table_is_generated(tmp_path):

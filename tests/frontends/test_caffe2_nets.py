@@ -9,9 +9,10 @@ from click.testing import CliRunner
 from google.protobuf import descriptor_pool, text_format
 
 import fakelowp
+from fakelowp.caffe2 import core
 from fakelowp.cli import main
 from fakelowp.frontends.caffe2 import graph_from_nets, net_from_graph, read_net
-from fakelowp.frontends.caffe2.blobs import to_tensors
+from fakelowp.frontends.caffe2.blobs import Int8Tensor, to_tensors
 from fakelowp.frontends.caffe2.exporting import EXPORTERS
 from fakelowp.frontends.caffe2.operators import OPERATORS
 from fakelowp.frontends.caffe2.reading import parse_net
@@ -234,3 +235,12 @@ def test_gemm_is_exported_as_fc_and_the_inexpressible_is_refused():
 def test_a_file_of_any_name_is_a_net_if_it_comes_with_an_init_net(tmp_path):
     (path := tmp_path / "predict_net").write_bytes(PREDICT.SerializeToString())
     assert fakelowp.run(path, {"X": X}, "reference", init_net=INIT)["Y"].tolist() == [[3.5], [0]]
+
+
+def test_core_nets_and_int8_tensors_are_taken_as_they_are():
+    predict, init = core.Net("predict"), core.Net("init")
+    init.ConstantFill([], "b", shape=[3], value=1.0)
+    predict.Add([predict.Int8Dequantize(["q"], "x"), "b"], "y")
+    feeds = {"q": Int8Tensor(np.uint8([3, 4, 5]), 0.5, 3)}
+    assert fakelowp.run(predict, feeds, init_net=init)["y"].tolist() == [1, 1.5, 2]
+    assert fakelowp.check(predict, feeds, init_net=init).ok

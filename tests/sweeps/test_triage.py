@@ -165,6 +165,7 @@ def test_a_failure_is_not_fixed_by_being_refused(device, night, dumps_are_lost):
     if dumps_are_lost:
         shutil.rmtree("out/dumps")
     device.refuses = ("Add",)
-    assert night(status=0) == {}
+    assert night(status=2) == {}
+    assert "no example of Add" in night.report["error"]
     device.refuses = ()
     assert night(status=1) == {"Add": "still failing"}

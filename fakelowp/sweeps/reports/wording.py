@@ -1,9 +1,11 @@
 """Phrases that the reports share."""
 
-import shlex
 from collections import Counter
+from pathlib import Path
 
 from fakelowp.checking import Verdict
+from fakelowp.dumps import describe_case, read_dump, replay_command
+from fakelowp.errors import Error
 from fakelowp.sweeps.records import STATUSES, Tally
 from fakelowp.sweeps.summary import Failure, Summary
 
@@ -31,14 +33,26 @@ def extent(failure: Failure) -> str:
 
 def description(failure: Failure) -> list[str]:
     cause = failure.cause
-    lines = [cause.example.headline, cause.explanation, cause.known and f"Known: {cause.known}"]
-    return [*filter(None, lines), replay_line(failure)]
+    case, replay = _from_dump(failure.dump)
+    lines = [
+        cause.example.headline,
+        *case,
+        cause.explanation,
+        cause.known and f"Known: {cause.known}",
+        replay,
+    ]
+    return list(filter(None, lines))
 
 
-def replay_line(failure: Failure) -> str:
-    if not failure.dump:
-        return "There is no dump: max_disk left no room for it, or it was deleted."
-    return shlex.join(["fakelowp", "replay", str(failure.dump)])
+def _from_dump(folder: Path | None) -> tuple[list[str], str]:
+    """The case, and how to replay it."""
+    if not folder:
+        return [], "There is no dump: max_disk left no room for it, or it was deleted."
+    try:
+        dump = read_dump(folder)
+    except Error as error:
+        return [], f"It cannot be replayed: {error}"
+    return describe_case(dump), replay_command(dump, folder)
 
 
 def conclusion(summary: Summary) -> str:
