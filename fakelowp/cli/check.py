@@ -13,7 +13,7 @@ from fakelowp.cli import common
 @common.backend_option(None, "FAKELOWP_BACKEND, or emulator:nnpi")
 @common.against_option
 @common.criterion_option
-@click.option("--backward", is_flag=True, help="Compare gradients too, for drawn output gradients.")
+@click.option("--gradients", is_flag=True, help="Compare gradients too, for drawn output gradients.")
 @click.option("--output-gradients", type=common.PATH, help="Compare gradients too, for these.")
 @common.seed_option
 @common.fallback_option
@@ -26,7 +26,7 @@ def command(
     backend: str | None,
     against: str | None,
     criterion: str | None,
-    backward: bool,
+    gradients: bool,
     output_gradients: Path | None,
     seed: int,
     fallback: str | None,
@@ -46,9 +46,9 @@ def command(
     graph, feeds = load_model(model, inputs, init_net)
     if inputs is None:
         graph, feeds = load_model(graph, draw_feeds(graph, seed))
-    drawn = backward and not output_gradients
-    gradients = draw_tensors(float_outputs(graph.bound_to(feeds)), seed + 1) if drawn else output_gradients
-    finding = localise(examine_model(graph, feeds, backend, against, criterion, fallback, gradients))
+    drawn = gradients and not output_gradients
+    upstream = draw_tensors(float_outputs(graph.bound_to(feeds)), seed + 1) if drawn else output_gradients
+    finding = localise(examine_model(graph, feeds, backend, against, criterion, fallback, upstream))
     result, report = finding.to_json() | {"dump": None}, finding.report()
     if finding.failed:
         dump = make_dump(finding, seed if inputs is None or drawn else None)

@@ -57,7 +57,7 @@ def sample_options(command: Command) -> Command:
 
 @click.command("scan")
 @sample_options
-@click.option("--report", "--html", type=PATH, help="Write a self-contained HTML report to this file.")
+@click.option("--report", type=PATH, help="Write a self-contained HTML report to this file.")
 @click.option("--all", "everything", is_flag=True, help="Print every finding, the harmless ones too.")
 def command(
     model: Path,

@@ -163,3 +163,10 @@ def test_a_name_that_the_system_refuses_is_bad_input(tmp_path):
     result = cli("run", *saved(tmp_path, *matmul()), "--output", "long" * 100)
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
     assert "too long" in result.stderr
+
+
+def test_check_compares_gradients_for_drawn_or_given_output_gradients(tmp_path):
+    np.save(tmp_path / "dy.npy", np.ones((3, 5), np.float32))
+    for option in (["--gradients"], ["--output-gradients", tmp_path / "dy.npy"]):
+        result = cli("check", *saved(tmp_path, *matmul()), *option)
+        assert (result.exit_code, "a.grad" in result.stdout) == (0, True)
