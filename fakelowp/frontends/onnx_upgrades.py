@@ -10,6 +10,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 from fakelowp.errors import Unsupported
 from fakelowp.graph import Node, TensorType
 from fakelowp.graph.inference import Inference
+from fakelowp.graph.model import claim_name
 from fakelowp.profiles.formats import FP32
 
 _AXES = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin")
@@ -70,11 +71,7 @@ class Upgrade:
         return self._inference.types.get(name, TensorType())
 
     def _fresh(self, node: Node, role: str) -> str:
-        name = f"{node.name}/{role}"
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return name
+        return claim_name(f"{node.name}/{role}", self._taken)
 
     def _constant(self, node: Node, role: str, array: np.ndarray) -> str:
         name = self._fresh(node, role)

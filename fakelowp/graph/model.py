@@ -125,6 +125,14 @@ class Graph:
         return to_onnx(self)
 
 
+def claim_name(wanted: str, taken: set[str]) -> str:
+    """A name like `wanted` that was not in `taken`, and now is."""
+    while wanted in taken:
+        wanted += "_"
+    taken.add(wanted)
+    return wanted
+
+
 def single_node(
     op: str, feeds: Mapping[str, np.ndarray], outputs: Iterable[str] = ("y",), **attributes: Any
 ) -> Graph:

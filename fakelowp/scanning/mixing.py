@@ -9,6 +9,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.coverage import is_built_in
 from fakelowp.graph.extremes import with_extremes_clamped
+from fakelowp.graph.model import claim_name
 from fakelowp.graph.movement import MOVES
 from fakelowp.graph.precision import data_positions, is_mixed
 from fakelowp.profiles import Arithmetic
@@ -141,11 +142,7 @@ class _Writer:
         self._versions: dict[tuple[str, np.dtype], str] = {}
 
     def _fresh(self, name: str, dtype: np.dtype) -> str:
-        name = f"{name}/{format_of(dtype)}"
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return name
+        return claim_name(f"{name}/{format_of(dtype)}", self._taken)
 
     def _cast(self, source: str, target: str, dtype: np.dtype, name: str) -> None:
         self._nodes.append(Node("Cast", (source,), (target,), {"to": np_dtype_to_tensor_dtype(dtype)}, name))

@@ -13,6 +13,7 @@ from fakelowp.frontends.caffe2.blobs import parameter_names, parameter_tensors
 from fakelowp.frontends.caffe2.steps import Step
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.inference import Inference, static_shape
+from fakelowp.graph.model import claim_name
 
 
 class UnknownShape(Unsupported):
@@ -46,10 +47,7 @@ class Draft:
         self.names.update(types)
 
     def fresh(self, name: str) -> str:
-        while name in self.names:
-            name += "_"
-        self.names.add(name)
-        return name
+        return claim_name(name, self.names)
 
     def type(self, name: str) -> TensorType:
         """Inference is slow and one operator alone never needs it, so it catches up on demand."""

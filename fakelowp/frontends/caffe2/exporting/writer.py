@@ -11,6 +11,7 @@ from fakelowp.frontends.caffe2.blobs import parameter_names
 from fakelowp.frontends.caffe2.schema import NetDef, OperatorDef
 from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.graph.inference import static_shape
+from fakelowp.graph.model import claim_name
 
 
 def need(condition: object, what: str) -> None:
@@ -58,11 +59,7 @@ class Writer:
         return None if value is None else np.array(value).item()
 
     def temporary(self, role: str) -> str:
-        name = f"{self.node.name}/{role}"
-        while name in self._names:
-            name += "_"
-        self._names.add(name)
-        return name
+        return claim_name(f"{self.node.name}/{role}", self._names)
 
     def constant(self, role: str, array: np.ndarray) -> str:
         name = self.temporary(role)
