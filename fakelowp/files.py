@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tomllib
 import uuid
 from collections.abc import Iterator
@@ -34,9 +35,16 @@ def read_bytes(path: Path, limit: int) -> bytes:
             raise Error(f"{path} is not a file")
         if path.stat().st_size > limit:
             raise Error(f"{path} is larger than the limit of {limit // 2**20:,} MiB")
-        return path.read_bytes()
+        data = path.read_bytes()
     except (OSError, ValueError) as error:
         raise Error(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    refuse_lfs_pointer(data, path)
+    return data
+
+
+def refuse_lfs_pointer(start: bytes, path: Path) -> None:
+    if start.startswith(b"version https://git-lfs."):
+        raise Error(f"{path} is only a Git LFS pointer; `git lfs pull` fetches the file")
 
 
 def decode_text(data: bytes) -> str:
@@ -55,7 +63,16 @@ def parse_toml(text: str, where: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise Error(f"{where} is not valid TOML: {error}") from None
+        # The line as Python would write it, which shows a no-break space or a curly quote for what it is.
+        number = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+        lines = text.split("\n")
+        line = f": {lines[int(number[1]) - 1]!a:.80}" if number else ""
+        raise Error(f"{where} is not valid TOML: {error}{line}") from None
+
+
+def plain_key(key: str) -> str:
+    """A key as it is matched, whatever its letter case, and with `-` for `_`."""
+    return key.strip().lower().replace("-", "_")
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The command line. Each command is `command` in the module of its name, imported only when it is used."""
 
+import io
+import sys
 import traceback
 from importlib import import_module
 from typing import Any
@@ -74,3 +76,5 @@ def main() -> None:
     The exit status is 0 for agreement, 1 for a mismatch or a finding, 2 for bad input, and 3 for a fault
     in fakelowp itself.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell must not end a command
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -28,19 +28,19 @@ def read_onnx(path: Path, fed: Collection[str] = ()) -> Graph:
     try:
         model = onnx.ModelProto.FromString(read_bytes(path, MAX_MODEL_BYTES))
     except DecodeError:
-        raise Error(f"{path} is not an ONNX model, or it is truncated or damaged") from None
+        raise Error(f"{path} is not a binary ONNX model, or it is truncated or damaged") from None
     try:
-        graph = from_onnx(model, path.parent, fed)
+        graph = from_onnx(model, path, fed)
     except Error as error:
         error.args = (f"{path}: {error}",)
         raise
     return replace(graph, sources=(path, *graph.sources))
 
 
-def from_onnx(model: onnx.ModelProto, folder: Path | None = None, fed: Collection[str] = ()) -> Graph:
-    """`folder` holds any external data. An input that has an initializer is a constant unless it is `fed`."""
+def from_onnx(model: onnx.ModelProto, file: Path | None = None, fed: Collection[str] = ()) -> Graph:
+    """Any external data lies beside `file`. An input with an initializer is a constant unless it is `fed`."""
     opset = _opset(model)
-    read_tensor = TensorReader(folder)
+    read_tensor = TensorReader(file)
     declared = {text(each.name): each for each in model.graph.input}
     constants = {
         text(tensor.name): read_tensor(tensor)

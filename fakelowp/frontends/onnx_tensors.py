@@ -28,10 +28,15 @@ def dtype_of(code: int, what: str) -> np.dtype:
 
 
 class TensorReader:
-    """Reads the tensors of one model. External data must lie within `folder`."""
+    """Reads the tensors of the model in `file`, within whose folder any external data must lie.
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder and Path(folder).resolve()
+    If the file is a link, the folder that it leads to will do too: Hugging Face's cache links to a
+    model and its data alike.
+    """
+
+    def __init__(self, file: Path | None = None) -> None:
+        self._folder = file and file.parent.resolve()
+        self._allowed = (file.parent.resolve(), file.resolve().parent) if file else ()
         self.bytes_read: Counter[Path] = Counter()
 
     def __call__(self, tensor: onnx.TensorProto) -> np.ndarray:
@@ -58,7 +63,7 @@ class TensorReader:
         offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
         try:
             path = (self._folder / location).resolve()
-            if not path.is_relative_to(self._folder):
+            if not any(map(path.is_relative_to, self._allowed)):
                 raise Error(f"{what} is stored in {location!r}, which leads outside the model's folder")
             if not path.is_file():
                 raise Error(f"{what} is stored in {location!r}, which is not a file in {self._folder}")

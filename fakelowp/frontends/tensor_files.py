@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fakelowp.errors import Error
-from fakelowp.files import read_bytes, replacing, write_file
+from fakelowp.files import read_bytes, refuse_lfs_pointer, replacing, write_file
 from fakelowp.graph import Tensors
 from fakelowp.graph.limits import checked_shape
 
@@ -90,6 +90,7 @@ def _read_file(path: Path) -> Tensors:
             return _read_safetensors(path)
         if start.startswith(b"PK"):
             return _read_npz(file, size, path)
+        refuse_lfs_pointer(file.read(64), path)
     if start.startswith(b"\x80"):
         raise _pickled(str(path))
     if path.suffix.lower() == ".pb":
@@ -159,7 +160,7 @@ def _read_pb(path: Path) -> Tensors:
 
     try:
         tensor = onnx.TensorProto.FromString(read_bytes(path, 2**31))
-        return {text(tensor.name) or UNNAMED.format(0): TensorReader(path.parent)(tensor)}
+        return {text(tensor.name) or UNNAMED.format(0): TensorReader(path)(tensor)}
     except (DecodeError, Error) as error:
         raise Error(f"{path} is not a sound ONNX tensor: {error}") from None
 

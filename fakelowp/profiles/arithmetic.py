@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from fakelowp.errors import Error, unknown
+from fakelowp.files import plain_key
 from fakelowp.profiles.formats import FP16, FP32, FP64, Format, parse_format
 from fakelowp.profiles.tables import Table
 
@@ -187,7 +188,7 @@ def parse_knobs(given: dict[str, Any], where: str) -> dict[str, Any]:
     """Checks and converts settings read from a file or a backend string."""
     knobs = {}
     for key, value in given.items():
-        name = key.strip().lower().replace("-", "_")
+        name = plain_key(key)
         if name not in KNOBS:
             raise unknown("knob", key, KNOBS, where)
         if name in knobs:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fakelowp.errors import Error, unknown
-from fakelowp.files import check_version, parse_toml, read_toml, user_path
+from fakelowp.files import check_version, parse_toml, plain_key, read_toml, user_path
 from fakelowp.operators import REWRITES, operator_named
 from fakelowp.profiles.arithmetic import KNOBS, parse_knobs
 from fakelowp.profiles.formats import canonical_name, parse_format
@@ -128,7 +128,7 @@ def _tensor_core(given: Any, where: str) -> TensorCore:
 
 
 def _lower_case_keys(table: dict[str, Any], where: str) -> dict[str, Any]:
-    lowered = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
+    lowered = {plain_key(key): value for key, value in table.items()}
     if len(lowered) < len(table):
         raise Error(f"{where} sets one key twice, in different spellings")
     return lowered

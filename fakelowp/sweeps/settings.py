@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fakelowp.errors import Error, unknown
-from fakelowp.files import check_version, read_toml
+from fakelowp.files import check_version, plain_key, read_toml
 
 MOST_EXAMPLES = 10**9
 
@@ -110,7 +110,7 @@ def read_versioned(path: Path, supported: int, where: str) -> dict[str, Any]:
 def parse_settings(table: Mapping[str, Any], keys: Mapping[str, Parse], where: str) -> dict[str, Any]:
     parsed = {}
     for key, value in table.items():
-        name = key.strip().lower().replace("-", "_")
+        name = plain_key(key)
         if name not in keys:
             raise unknown("key", key, keys, where)
         if name in parsed:

@@ -182,6 +182,15 @@ def test_external_data_stays_in_the_models_folder(tmp_path, location):
         run(path, ONES)
 
 
+def test_a_model_and_its_data_may_both_be_links_into_another_folder(tmp_path):
+    path = save_external(tmp_path / "snapshot", "weights")
+    (path.parent / "weights").write_bytes(np.float32([3, 4]).tobytes())
+    (tmp_path / "blobs").mkdir()
+    for number, file in enumerate(list(path.parent.iterdir())):
+        file.symlink_to(file.rename(tmp_path / "blobs" / str(number)))
+    assert run(path, ONES)["y"].tolist() == [-2, -3]
+
+
 def test_every_truncation_is_refused(tmp_path):
     model = parse(CHAIN)
     del model.opset_import[1]
