@@ -170,3 +170,12 @@ def test_a_resize_keeps_its_shape_when_the_graph_computes_its_scales(backend):
     y = fakelowp.run(graph, feeds, backend)["y"]
     assert y.shape == (1, 10) and np.isin(y, -feeds["x"].astype(np.float16)).all()
     assert not fakelowp.scan(graph, feeds).harmful
+
+
+@pytest.mark.parametrize("backend", ["reference:fp16", "emulator:fp16"])
+def test_a_range_of_floats_keeps_its_length(backend):
+    nodes = [node("Cast count -> limit", to=1), "Range zero limit one -> t", "Neg t -> y"]
+    constants = {"zero": np.array(0, np.float32), "one": np.array(1, np.float32)}
+    graph, feeds = build(nodes, {"count": np.array(2051)}, constants)
+    y = fakelowp.run(graph, feeds, backend)["y"]
+    np.testing.assert_array_equal(y, -np.arange(2051).astype(np.float16))
