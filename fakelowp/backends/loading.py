@@ -4,8 +4,8 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -164,7 +164,8 @@ def _build(spec: Spec, entry: Entry) -> Backend:
         inspect.signature(factory).bind(**options)
     except TypeError as error:
         raise Error(f"the options of the backend {spec.name} are incomplete: {error}") from None
-    backend = _checked(factory(**options), f"the backend {spec.name} must be an object")
+    with _starting(spec.name):
+        backend = _checked(factory(**options), f"the backend {spec.name} must be an object")
     if format is not None:
         from fakelowp.backends.converting import Converting
 
@@ -178,15 +179,26 @@ def _build(spec: Spec, entry: Entry) -> Backend:
 def _factory(name: str, entry: Entry) -> Callable[..., Backend]:
     if callable(entry.factory):
         return entry.factory
-    try:
+    with _starting(f"{name} from {entry.factory}"):
         return resolve_name(entry.factory)
-    except (ImportError, AttributeError, OSError, SyntaxError) as error:
-        raise Error(f"cannot load the backend {name} from {entry.factory}: {error}") from error
+
+
+@contextmanager
+def _starting(what: str) -> Iterator[None]:
+    """A missing driver or device shows as any exception. No graph is to blame, so it is not a finding."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"cannot load the backend {what}: {type(error).__name__}: {error}") from error
 
 
 def _checked(backend: Any, requirement: str) -> Backend:
     if isinstance(backend, type) or not isinstance(backend, Backend):
         raise Error(f"{requirement} with `name`, `supports` and `compile`; got {backend!r:.80}")
+    if not isinstance(versions := getattr(backend, "versions", None) or {}, Mapping):
+        raise Error(f"`versions` of the backend {backend.name} must be a dict, not {versions!r:.80}")
     return backend
 
 

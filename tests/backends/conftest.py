@@ -9,6 +9,8 @@ def faulty_plug_in(tmp_path, monkeypatch):
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text(
         "[fakelowp.backends]\nfaulty = tests.backends.faulty_backend:Faulty\n"
+        "absent = tests.backends.faulty_backend:Absent\n"
+        "positional = tests.backends.faulty_backend:Positional\n"
         "broken = no_such_module:Backend\n"
     )
     monkeypatch.syspath_prepend(metadata.parent)

@@ -53,3 +53,13 @@ class Faulty:
             return {node.outputs[0]: np.maximum(x, x.dtype.type(0))}
 
         return run
+
+
+class Absent:
+    def __init__(self):
+        raise RuntimeError("no device found")
+
+
+class Positional(Faulty):
+    def compile(self, graph):
+        return lambda feeds: list(feeds.values())

@@ -11,6 +11,7 @@ from fakelowp.backends.loading import is_safe_from_data
 from fakelowp.graph.model import single_node
 from fakelowp.profiles import load_profile
 from tests.backends.faulty_backend import Faulty
+from tests.checking.cases import Device, matmul
 
 
 @pytest.mark.parametrize(
@@ -137,3 +138,18 @@ def test_an_unknown_backend_is_told_how_to_become_known():
 def test_a_plug_in_that_does_not_import_is_named(faulty_plug_in):
     with pytest.raises(fakelowp.Error, match=r"cannot load the backend broken.*no_such_module"):
         load_backend("broken")
+
+
+@pytest.mark.parametrize("isolate", ["true", "false"])
+def test_a_plug_ins_first_mistakes_are_named(faulty_plug_in, isolate):
+    with pytest.raises(fakelowp.Error, match="cannot load the backend absent: RuntimeError: no device found"):
+        load_backend(f"absent,isolate={isolate}")
+    with pytest.raises(fakelowp.Error, match="gave a list, not a dict of arrays"):
+        fakelowp.run(*matmul(), f"positional,isolate={isolate}")
+
+
+def test_versions_that_a_dump_could_not_record_are_refused_at_once():
+    device = Device()
+    device.versions = "1.2"
+    with pytest.raises(fakelowp.Error, match="must be a dict"):
+        load_backend(device)

@@ -1,6 +1,6 @@
 """What a worker does for an isolated backend. Each function answers the request of its name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from fakelowp.backends import load_backend
 from fakelowp.backends.workers.graphs import Message, graph_from_message, types_from_message
 from fakelowp.backends.workers.isolated import OPTIONAL_METHODS
+from fakelowp.errors import BackendFailure
 from fakelowp.graph import Tensors
 from fakelowp.graph.custom import LIBRARY_PATHS
 
@@ -53,7 +54,10 @@ def compile(key: int, graph: int) -> dict[str, str] | None:
 
 
 def run(program: int, feeds: Tensors) -> Tensors:
-    return {name: np.asarray(array) for name, array in _kept[program](feeds).items()}
+    results = _kept[program](feeds)
+    if not isinstance(results, Mapping):
+        raise BackendFailure(f"the backend gave a {type(results).__name__}, not a dict of arrays")
+    return {name: np.asarray(array) for name, array in results.items()}
 
 
 def gradients(graph: int, feeds: Tensors, output_gradients: Tensors) -> Tensors:
