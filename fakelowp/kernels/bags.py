@@ -6,10 +6,9 @@ from functools import partial
 import numpy as np
 
 from fakelowp.kernels.buffers import aligned_empty
-from fakelowp.kernels.emitter import F32, I8, I16, Emitter, Value, bit_size
+from fakelowp.kernels.emitter import F32, I8, Emitter, Value, bit_size
 from fakelowp.kernels.jit import launch
 from fakelowp.kernels.programs import ELEMENTS, Program, as_float, complete, item_size, name_of
-from fakelowp.kernels.rounding import decode_half
 from fakelowp.kernels.target import current_target
 
 _VECTORS = 4  # of totals, kept in registers while a run of rows is added
@@ -56,28 +55,31 @@ def _generate(
     seed, table, row_bytes, table_bytes, columns, indices, index_count, bounds, weights = e.arguments(9)
     totals, total_bytes, accumulators, bag_count = e.arguments(4)
     width, element_bits = _VECTORS * e.width, bits or 8 * item_size(table_dtype)
-    lanes = e.width = e.width * 4 // item_size(running)
+    lanes, parameter = e.width * 4 // item_size(running), "float16" if bits == 4 else "float32"
     vectors, read_bytes = range(0, width, lanes), width * element_bits // 8
     prepared = [e.scratch(8 * _RUN) for _ in program]
+    parameters = [e.scratch(4 * _RUN) for _ in range(2 if bits else 0)]
     readable = _padded(e, table, table_bytes, read_bytes)
     per_row: dict[int, Value] = {}
-
-    def row_at(position: Value) -> Value:
-        return table + e.word(indices, position.at_most(index_count - 1)) * row_bytes
 
     def slot(place: int, row: Value) -> Value:
         return prepared[place] + row * (bit_size(per_row[place].element) // 8)
 
+    def collect(run: Value, position: Value) -> None:
+        """Copies a fused row's scale and bias to where vectors of them can be read."""
+        end = table + (e.word(indices, position) + 1) * row_bytes
+        for back, space in zip((2, 1), parameters, strict=True):
+            value = e.load(end - back * item_size(parameter), ELEMENTS[parameter])
+            e.store(space + (position - run) * item_size(parameter), value)
+
     def prepare(run: Value, first: Value) -> None:
         """Stores the floats that depend on the row alone, a row in each lane."""
-        count = (index_count - first).at_most(lanes)
-        weight = e.load(weights + first * item_size(weight_dtype), ELEMENTS[weight_dtype], lanes, count)
+        count = (index_count - first).at_most(e.width)
+        weight = e.load(weights + first * item_size(weight_dtype), ELEMENTS[weight_dtype], e.width, count)
         inputs = [as_float(weight, weight_dtype)]
-        ends = [row_at(first + lane) + row_bytes for lane in range(lanes)]
-        if bits == 4:
-            inputs += [decode_half(e.vector([e.load(end - back, I16) for end in ends])) for back in (4, 2)]
-        elif bits:
-            inputs += [e.vector([e.load(end - back, F32) for end in ends]) for back in (8, 4)]
+        for space in parameters:
+            stored = e.load(space + (first - run) * item_size(parameter), ELEMENTS[parameter], e.width)
+            inputs.append(as_float(stored, parameter))
         e.random_key, e.random_position = ~seed, e.iota() + first
         for place, value in complete(e, program, dict(enumerate(inputs, _WEIGHT)), {}).items():
             if value.is_float:
@@ -93,7 +95,8 @@ def _generate(
         return as_float(stored, table_dtype)
 
     def add_row(run: Value, ahead: Value, column: Value, position: Value, *sums: Value) -> list[Value]:
-        offset, later = column * element_bits // 8, row_at(position + ahead)
+        offset = column * element_bits // 8
+        later = table + e.word(indices, (position + ahead).at_most(index_count - 1)) * row_bytes
         for line in (*(offset + skip for skip in range(0, read_bytes, 64)), row_bytes - 1):
             e.prefetch(later + line)
         known = {
@@ -109,7 +112,10 @@ def _generate(
 
     def add_run(bag: Value, start: Value, stop: Value, run: Value) -> None:
         end = (run + _RUN).at_most(stop)
-        e.loop(run, end, partial(prepare, run), step=lanes)
+        if bits:
+            e.loop(run, end, partial(collect, run))
+        e.loop(run, end, partial(prepare, run), step=e.width)
+        e.width = lanes
 
         def add_columns(accumulator: Value, column: Value) -> None:
             total = totals + (accumulator * bag_count + bag) * total_bytes
