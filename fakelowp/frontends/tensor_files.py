@@ -182,9 +182,13 @@ def write_tensors(path: str | os.PathLike[str], tensors: Mapping[str, np.ndarray
             raise Error(f"{path} can hold one tensor, not {len(arrays)}; use .npz or .safetensors")
         write_file(path, _single_tensor(*arrays.popitem(), suffix))
     elif suffix == ".safetensors":
+        from safetensors import SafetensorError
         from safetensors.numpy import save
 
-        write_file(path, save(arrays))
+        try:
+            write_file(path, save(arrays))
+        except SafetensorError as error:
+            raise Error(f"{path} cannot hold these tensors, so use .npz: {error}") from None
     else:
         with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
             for name, array in arrays.items():

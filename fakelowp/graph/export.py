@@ -37,9 +37,11 @@ def _admits(op: str, opset: int, attributes: frozenset[str], dtypes: tuple[np.dt
     schema = schema_of(op, opset)
     if not schema or len(dtypes) > schema.max_input or not attributes <= attribute_types(op, opset).keys():
         return False
-    formal = schema.inputs
+    # Reading an input's own `types` raises in onnx 1.20.0.
+    constraints = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    allowed = [constraints.get(each.type_str, [each.type_str]) for each in schema.inputs]
     return all(
-        dtype is None or _type_name(dtype) in formal[min(position, len(formal) - 1)].types
+        dtype is None or _type_name(dtype) in allowed[min(position, len(allowed) - 1)]
         for position, dtype in enumerate(dtypes)
     )
 

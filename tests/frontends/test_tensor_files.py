@@ -118,3 +118,8 @@ def test_bad_feeds_are_refused_with_the_cause(feeds, message):
 def test_a_float64_feed_is_rounded_once():
     x = np.full((1, 3), 1 + 2**-11 + 2**-30)
     assert fakelowp.run(ONE_INPUT, x, "reference:fp16")["y"][0, 0] == -1.0009765625
+
+
+def test_a_type_that_safetensors_lacks_is_refused(tmp_path):
+    with pytest.raises(fakelowp.Error, match=r"use \.npz"):
+        write_tensors(tmp_path / "t.safetensors", {"y": np.zeros(2, ml_dtypes.float6_e3m2fn)})
