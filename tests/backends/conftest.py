@@ -1,5 +1,7 @@
 import pytest
 
+from tests.checking.conftest import dump_dir  # noqa: F401
+
 
 @pytest.fixture
 def faulty_plug_in(tmp_path, monkeypatch):
