@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
-_CACHE_LINE = 64
+_CACHE_LINE, _PAGE = 64, 4096
 _SMALL = 2**14
 # malloc often hands large blocks back to the system, and faulting them in again takes longer than most
 # kernels. So the last few that died are kept, and of the huge ones just one, which the system may take.
@@ -19,12 +19,19 @@ _huge_spares: deque[np.ndarray] = deque(maxlen=1 if hasattr(mmap, "MADV_FREE") e
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """Starts on a cache line, so that no vector straddles two. Small arrays are not worth it."""
+    """Starts on a cache line, so that no vector straddles two. Small arrays are not worth it.
+
+    A large array starts on a page. NumPy's start just past one, and a load that follows a store to the
+    same place in another page waits for it.
+    """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < _SMALL:
         return np.empty(shape, dtype)
-    space = _recycled(size + _CACHE_LINE) if size >= _LARGE else np.empty(size + _CACHE_LINE, np.uint8)
-    skip = -space.ctypes.data % _CACHE_LINE
+    if size < _LARGE:
+        space, alignment = np.empty(size + _CACHE_LINE, np.uint8), _CACHE_LINE
+    else:
+        space, alignment = _recycled(size + _PAGE), _PAGE
+    skip = -space.ctypes.data % alignment
     return space[skip : skip + size].view(dtype).reshape(shape)
 
 
