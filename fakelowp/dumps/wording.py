@@ -13,6 +13,7 @@ from fakelowp.profiles.formats import format_of
 _MOST_NODES = 4
 _MOST_TENSORS = 8
 _MOST_VALUES = 6
+_MOST_SCANNED = 2**20  # a model's weights are not worth copying to see if they are all equal
 
 
 def describe_case(dump: Dump) -> list[str]:
@@ -31,7 +32,7 @@ def _node_text(node: Node) -> str:
 
 def _tensor_text(array: np.ndarray) -> str:
     text, flat = f"{array.dtype}{list(array.shape)}", array.reshape(-1)
-    if flat.size > _MOST_VALUES and flat.tobytes() == flat[:1].tobytes() * flat.size:
+    if _MOST_VALUES < flat.size <= _MOST_SCANNED and flat.tobytes() == flat[:1].tobytes() * flat.size:
         return f"{text}, all {_value_text(flat[0])}"
     return f"{text} = {', '.join(map(_value_text, flat))}" if 0 < flat.size <= _MOST_VALUES else text
 

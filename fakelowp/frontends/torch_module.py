@@ -86,7 +86,7 @@ def _export(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[
                 module, arguments, kwargs=keywords, dynamo=True, optimize=False, verbose=False
             )
     except ImportError as error:
-        raise Error(f"exporting a module needs {error.name}: pip install 'fakelowp[torch]'") from None
+        raise Error(f"exporting a module needs {error.name}: run `pip install onnxscript`") from None
     except Exception as error:  # the module's own code runs here
         cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
         raise Unsupported(f"torch cannot export {type(module).__name__} to ONNX: {cause[0]}") from error
