@@ -50,7 +50,7 @@ def round_finite(x: Value, format: Format) -> Value:
 def round_mantissa(x: Value, format: Format) -> Value:
     """As `round_finite`, for an x that is exact if it is subnormal. It is Veltkamp's splitting."""
     shift = 2.0 ** (FP64.mantissa_bits - format.mantissa_bits)
-    return x.times_plus(shift, x * (1 - shift))
+    return x.times_plus(shift, x.times_plus(-shift, x))
 
 
 def binade(x: Value) -> Value:
