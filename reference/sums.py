@@ -34,9 +34,12 @@ def accumulate(unit: Unit, total: Array, terms: Array) -> Array:
     if (arithmetic.block, arithmetic.split, arithmetic.lanes, arithmetic.order) == (0, 1, 1, "sequential"):
         return chain(unit, total, terms)
     size = arithmetic.block or -(-len(terms) // arithmetic.split) or 1
-    for first in range(0, len(terms), size):
-        total = unit.add(total, _block(unit, terms[first : first + size]), arithmetic.for_block_totals)
-    return total
+    count, rest = divmod(len(terms), size)
+    if count:  # the whole blocks are summed side by side
+        whole = terms[: count * size].reshape(count, size, *terms.shape[1:])
+        for block in _block(unit, whole.swapaxes(0, 1)):
+            total = unit.add(total, block, arithmetic.for_block_totals)
+    return unit.add(total, _block(unit, terms[-rest:]), arithmetic.for_block_totals) if rest else total
 
 
 def _block(unit: Unit, terms: Array) -> Array:
