@@ -32,6 +32,23 @@ def arithmetic_of(guess: Guess) -> Arithmetic:
     return Arithmetic(**knobs_of(guess))
 
 
+def for_terms(guess: Guess, terms: int) -> Guess:
+    """The same sum with fewer empty lanes, which is quicker. Adding +0 once does what many times do."""
+    lanes, fold = guess.get("lanes") or 1, guess.get("lane_fold")
+    size = min(guess.get("block") or -(-terms // (guess.get("split") or 1)), terms)
+    if fold == "halves":
+        while lanes >= 4 * size:
+            lanes = -(-lanes // 2)
+    else:
+        lanes = min(lanes, 1 + (size if fold == "sequential" else 2 ** (size - 1).bit_length()))
+    return {**guess, "lanes": lanes}
+
+
+def codes(values: np.ndarray) -> np.ndarray:
+    """Whole numbers that are equal where `differing` finds no difference."""
+    return np.where(np.isnan(values), np.nan, values).astype(np.float64).view(np.int64)
+
+
 def differing(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Which elements differ, as a flat mask. Any NaN equals any NaN, and the zeros are distinct."""
     if first.shape != second.shape:
@@ -73,10 +90,7 @@ class Products:
     @np.errstate(all="ignore")
     def computed(self, guess: Guess) -> np.ndarray:
         """The reference's results."""
-        if guess.get("lane_fold") == "sequential":  # one empty lane does what many do, and is quicker
-            size = guess.get("block") or -(-self.a.shape[-1] // (guess.get("split") or 1))
-            guess = {**guess, "lanes": min(guess.get("lanes") or 1, size + 1, self.a.shape[-1] + 1)}
-        unit = Unit(arithmetic_of(guess), stream_of(0))
+        unit = Unit(arithmetic_of(for_terms(guess, self.a.shape[-1])), stream_of(0))
         sums = dot(unit, unit.input(self.a), unit.input(self.b))
         return unit.result(sums) if guess[ROUNDED] else sums.astype(np.float32)
 
@@ -92,9 +106,13 @@ class Products:
         for mask, most in ((wrong, _WRONG_SAMPLES), (~wrong, _RIGHT_SAMPLES)):
             picks.append(rng.permutation(np.flatnonzero(mask))[:most])
             weights.append(np.full(len(picks[-1]), mask.sum() / max(len(picks[-1]), 1)))
-        stack, row, column = np.unravel_index(np.concatenate(picks), self.results.shape)
+        return self.picked(np.concatenate(picks)), np.concatenate(weights)
+
+    def picked(self, places: np.ndarray) -> "Products":
+        """Some results, as a stack of dot products."""
+        stack, row, column = np.unravel_index(places, self.results.shape)
         a, b = self.a[stack, row][:, None], self.b[stack, :, column][..., None]
-        return Products(a, b, self.results[stack, row, column][:, None, None]), np.concatenate(weights)
+        return Products(a, b, self.results[stack, row, column][:, None, None])
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,29 +1,26 @@
 """The order of summation of a device that loses nothing in a short sum, as with e4m3 terms in fp32.
 
-Only many large terms together outgrow such an accumulator. The lower part of the tree is then exact,
-so a nearly right order gives nearly right results, and a search can follow that.
+Only many large terms together outgrow such an accumulator. Plateaus leave a few hundred orders to try.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 
-from fakelowp.probing import moves
+from fakelowp.probing import moves, trees
 from fakelowp.probing.devices import Device
-from fakelowp.probing.evidence import Guess, Products, differing
-from fakelowp.probing.experiments import Operands
+from fakelowp.probing.evidence import Guess, Products, arithmetic_of, differing
+from fakelowp.probing.experiments import Operands, signs
+from fakelowp.probing.order import OrderFound
+from fakelowp.probing.plateaus import GAP, Plateaus
 from fakelowp.probing.search import Search
-from fakelowp.probing.trees import IN_INDEX_ORDER
-from fakelowp.profiles import KNOBS, Format
-from fakelowp.profiles.formats import BF16, FP16, FP32, FP64
+from fakelowp.profiles import Format, Rounding
+from fakelowp.profiles.formats import FP32, FP64
 
-# Terms, and the share of them that are large. Few leave a block's own sum exact, whatever its lanes.
-_DENSE, _SPARSE = ((330, 0.7), (700, 0.7)), (1500, 0.25)
+_TERMS, _EXACT_TERMS = (330, 700, 1500), 3
 _ROWS, _COLUMNS = 24, 8
-_EFFORT, _MOST_STARTS = 3500, 4
-_TYPICAL_BLOCK = 32
-_ACCUMULATORS = (FP32, FP16, BF16)
+_MOST_LANES, _MOST_ACCUMULATORS, _MOST_GUESSES = 32, 4, 2000
 
 
 class _Emulated(Products):
@@ -31,77 +28,60 @@ class _Emulated(Products):
 
     @property
     def cost(self) -> float:
-        return 1
+        return self.a.shape[-1] / 1e4  # so that a wrong order meets these first
 
     def wrong(self, guess: Guess) -> np.ndarray:
         return differing(self.emulated(guess), self.results[0])
 
-    def sample(self, wrong: np.ndarray, rng: np.random.Generator) -> tuple[Products, np.ndarray]:
-        return self, np.ones(len(wrong))
-
 
 def fitted_to_long_sums(
-    device: Device, guess: Guess, short: Search, rng: np.random.Generator
+    device: Device, guess: Guess, order: OrderFound, short: Sequence[Products], rng: np.random.Generator
 ) -> Guess | None:
-    """`guess` fits the evidence of `short`, and so does the result, if there is one."""
-    sums = [_Emulated.measured(device, _operands(guess["format"], *each, rng)) for each in (*_DENSE, _SPARSE)]
-    search, whole = Search(rng, _EFFORT, sums), Search(rng, 0, [*short.evidence, *sums])
-
-    def candidates() -> Iterator[Guess]:
-        yield from ({**guess, "accumulator": each} for each in (FP32, FP64))
-        sparse = Search(rng, _EFFORT / 2, sums[-1:])
-        for start in _starts(guess, sums[-2], short):
-            # Pairwise blocks stand in for lanes that are still unknown.
-            yield search.fit(sparse.fit({**start, "order": "pairwise"}, [_blocks]), [_lanes, _blocks])
-            for order in KNOBS["order"].values:
-                yield search.fit({**start, "order": order}, [_blocks, _lanes])
-
-    fitted = next((each for each in candidates() if not whole.misses(each, 0)), None)
-    return whole.tidied(fitted, IN_INDEX_ORDER) if fitted else None
+    """`guess` with an accumulator and an order that fit `short` and some long sums, if any are found."""
+    sums = [_Emulated.measured(device, _operands(guess["format"], each, rng)) for each in _TERMS]
+    whole = Search(rng, 0, [*short, *sums])
+    orderless = Search(rng, 0, [each for each in short if each.a.shape[-1] <= _EXACT_TERMS])
+    guesses = islice(_guesses(device, guess, order, orderless, rng), _MOST_GUESSES)
+    fitted = next((each for each in guesses if not whole.misses(each, 0)), None)
+    if not fitted:
+        return None
+    # What NaN has shown of the order is not among the evidence.
+    return whole.tidied(fitted, order.changes[0] if order.terms else trees.IN_INDEX_ORDER)
 
 
-def _operands(format: Format, terms: int, share: float, rng: np.random.Generator) -> Operands:
+def _guesses(
+    device: Device, guess: Guess, order: OrderFound, short: Search, rng: np.random.Generator
+) -> Iterator[Guess]:
+    guess = {**guess, **moves.pinned(guess, "accumulator")}
+    yield from (guess, {**guess, "accumulator": FP32}, {**guess, "accumulator": FP64})
+    plateaus, orders = Plateaus(device, guess, rng), trees.all_orders(GAP)
+    orders = orders[(orders["lanes"] <= _MOST_LANES) & (orders["kind"] < trees.CORE)]
+    starts = filter(None, (_with_accumulator(guess, each, short) for each in plateaus.accumulators()))
+    for start in islice(starts, _MOST_ACCUMULATORS):
+        if order.terms:  # NaN has shown most of the order
+            yield from ({**start, **each} for each in order.changes)
+            continue
+        for some in plateaus.blocks(arithmetic_of(start).for_sums, orders):
+            yield from ({**start, **each} for each in trees.as_changes(some))
+
+
+def _with_accumulator(guess: Guess, accumulator: Rounding, short: Search) -> Guess | None:
+    """Rounding down gives an exact zero a sign, which flushing may take away again."""
+    start = {**guess, "accumulator": accumulator.format, "accumulator_rounding": accumulator.mode}
+    flushes = moves.grid(accumulator_subnormals=moves.FAMILIES["subnormals"])
+    options = (start, *({**start, **each} for each in flushes))
+    return next((each for each in options if not short.misses(each, 0)), None)
+
+
+def _operands(format: Format, terms: int, rng: np.random.Generator) -> Operands:
     """Every second column is negative."""
     shape = (_ROWS, terms)
     dust = np.ldexp(1 + rng.random(shape), format.min_exponent - rng.integers(2, size=shape))
-    a = np.where(rng.random(shape) < share, format.largest * rng.uniform(0.7, 1, shape), dust)
+    a = np.where(rng.random(shape) < 0.7, format.largest * rng.uniform(0.55, 0.7, shape), dust)
     # A rounded result shows the dust only where the large terms cancel.
     half = a[::2, : terms // 2]
     a[::2, terms // 2 :] = -np.where(half > 2 * format.smallest_normal, half, dust[1::2, : terms // 2])
     a[::4, terms // 2 :] = -half[::2]  # which leaves nothing but the roundings
-    b = np.tile(rng.uniform(0.6, 1, (terms // 2, _COLUMNS)), (2, 1))
+    a[1::4] *= signs(rng, a[1::4].shape)  # which even a narrow accumulator can hold
+    b = np.tile(rng.uniform(1, 1.25, (terms // 2, _COLUMNS)), (2, 1))  # below 1, some formats flush
     return a, b * np.resize((1, -1), _COLUMNS)
-
-
-def _starts(guess: Guess, sums: Products, short: Search) -> Iterator[Guess]:
-    """Accumulators and their modes, by how much their errors resemble the device's.
-
-    Counting right results would not do: the most accurate sum is the closest to every wrong order.
-    """
-    exact = sums.computed({**guess, "accumulator": FP64, "block": _TYPICAL_BLOCK})
-
-    @np.errstate(all="ignore")
-    def traits(results: np.ndarray) -> np.ndarray:
-        """The errors' size, and which way they lean in positive and in negative sums."""
-        errors = np.nan_to_num(results.astype(np.float64) - exact, posinf=0, neginf=0)
-        leans = [each.sum() / (np.abs(each).sum() or 1) for each in (errors[..., ::2], errors[..., 1::2])]
-        return np.array([np.log10(np.abs(errors).mean() + 1e-9), *leans])
-
-    def distance(start: Guess) -> float:
-        return np.abs(traits(sums.computed({**start, "block": _TYPICAL_BLOCK})) - traits(sums.results)).sum()
-
-    changes = moves.grid(accumulator=_ACCUMULATORS, accumulator_rounding=moves.FAMILIES["rounding"])
-    starts = sorted(({**guess, **change} for change in changes), key=distance)
-    fitting = (each for each in starts if not short.misses(each, 0))
-    return islice(fitting, _MOST_STARTS)
-
-
-def _blocks(guess: Guess) -> Iterator[Guess]:
-    yield from moves.grid(block=range(300), split=[1])
-    yield from moves.grid(block=[0], split=range(2, 33))
-
-
-def _lanes(guess: Guess) -> Iterator[Guess]:
-    lanes = list(moves.grid(lanes=range(1, 33), lane_fold=KNOBS["lane_fold"].values, order=["sequential"]))
-    yield from ({"order": "pairwise", "lanes": 1}, *lanes)
-    yield from ({**each, "block": 0, "split": 1} for each in lanes)

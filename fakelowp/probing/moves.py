@@ -27,8 +27,8 @@ NO_SITES = {site: None for names in SITES.values() for site in names}
 # The knobs that say how a sum is made, outside a tensor core.
 SUMMING = tuple(name for name in KNOBS if name.startswith(("accumulator", "block", "split", "lane", "order")))
 
-_FORMATS = tuple(each for each in FORMATS.values() if each != FP64)
-_ACCUMULATORS = (*_FORMATS, FP64)
+NAMED = tuple(each for each in FORMATS.values() if each != FP64)
+_ACCUMULATORS = (*NAMED, FP64)
 _EITHER = (True, False)
 
 
@@ -59,6 +59,11 @@ def _at(guess: Guess, knob: str) -> str | None:
     return getattr(rounding, "mode" if family == "rounding" else family, None)
 
 
+def pinned(guess: Guess, site: str) -> Guess:
+    """The knobs that keep a site's rounding as it is, whatever its format becomes."""
+    return {f"{site}_{family}": _at(guess, f"{site}_{family}") for family in FAMILIES}
+
+
 def general_roundings(guess: Guess) -> Iterator[Guess]:
     for family, values in FAMILIES.items():
         yield from ({family: value, **dict.fromkeys(SITES[family])} for value in values)
@@ -68,9 +73,9 @@ def general_roundings(guess: Guess) -> Iterator[Guess]:
 def general(guess: Guess) -> Iterator[Guess]:
     yield from general_roundings(guess)
     yield from grid(fma=_EITHER, **{ROUNDED: _EITHER})
-    yield from grid(format=_FORMATS)
+    yield from grid(format=NAMED)
     yield from grid(accumulator=_ACCUMULATORS)
-    yield from ({"format": each, "accumulator": each} for each in _FORMATS)
+    yield from ({"format": each, "accumulator": each} for each in NAMED)
 
 
 def single_sites(guess: Guess) -> Iterator[Guess]:
@@ -81,57 +86,20 @@ def single_sites(guess: Guess) -> Iterator[Guess]:
     yield from grid(accumulator_subnormals=SUBNORMALS, block_subnormals=[_at(guess, "block_subnormals")])
 
 
-def sites_with_results(guess: Guess) -> Iterator[Guess]:
-    """Rounding the results can pass for a site's rounding, and then hides what that site does."""
-    return ({**change, ROUNDED: not guess[ROUNDED]} for change in single_sites(guess))
-
-
-def one_site_apart(guess: Guess) -> Iterator[Guess]:
-    """A fresh start for a family, which leaves a wrong general knob and the exceptions that patch it."""
-    for family, values in FAMILIES.items():
-        for site in SITES[family]:
-            for change in grid(**{family: values, site: values}):
-                yield {**dict.fromkeys(SITES[family]), **change}
-
-
-def all_modes(guess: Guess) -> Iterator[Guess]:
-    """One site's rounding can pass for the next one's, so they change together."""
-    modes, inputs = FAMILIES["rounding"], [_at(guess, "input_rounding")]
-    yield from grid(fma=[False], product_rounding=modes, accumulator_rounding=modes)
-    yield from grid(rounding=modes, input_rounding=inputs, accumulator_rounding=[None], **{ROUNDED: _EITHER})
-
-
-def narrow_sums(guess: Guess) -> Iterator[Guess]:
-    """Summing in the format can pass for rounding the products or the results to it."""
-    sites = {f"accumulator_{family}": values for family, values in FAMILIES.items()}
-    return grid(accumulator=[guess["format"]], fma=[True], **sites, **{ROUNDED: _EITHER})
-
-
 def formats_together(guess: Guess) -> Iterator[Guess]:
     """Each of these can stand in for another on most inputs, so one change alone may not help."""
     yield from grid(accumulator=_ACCUMULATORS, fma=_EITHER, **{ROUNDED: _EITHER})
-    yield from grid(format=_FORMATS, accumulator=_ACCUMULATORS, fma=_EITHER)
-
-
-def formats_with_roundings(guess: Guess) -> Iterator[Guess]:
-    for change in grid(**FAMILIES, fma=_EITHER, **{ROUNDED: _EITHER}):
-        yield {**NO_SITES, **change}
-    for family, values in FAMILIES.items():
-        yield from grid(format=_FORMATS, **{family: values})
-        yield from grid(accumulator=_ACCUMULATORS, **{family: values})
-        yield from grid(accumulator=_ACCUMULATORS, **{f"accumulator_{family}": values})
-        yield from grid(fma=[False], **{f"product_{family}": values})
-        yield from ({**with_results(guess, family, value), ROUNDED: True} for value in values)
+    yield from grid(format=NAMED, accumulator=_ACCUMULATORS, fma=_EITHER)
 
 
 def unnamed_formats(guess: Guess) -> Iterator[Guess]:
     full = arithmetic_of(guess)
-    yield from grid(format=_near(full.format))
-    yield from grid(accumulator=_near(full.for_sums.format))
-    yield from ({"format": each, "accumulator": each} for each in _near(full.format))
+    yield from grid(format=near(full.format))
+    yield from grid(accumulator=near(full.for_sums.format))
+    yield from ({"format": each, "accumulator": each} for each in near(full.format))
 
 
-def _near(format: Format) -> Iterator[Format]:
+def near(format: Format) -> Iterator[Format]:
     """Formats that differ in the mantissa, or in the exponent and the special values."""
     format = FP32 if format == FP64 else format
     yield from _parsed(f"e{format.exponent_bits}m{bits}{format.specials}" for bits in range(1, 24))

@@ -1,7 +1,9 @@
 """Finds a device's order of summation by asking it about triples, which trees.py explains."""
 
-from dataclasses import dataclass
-from itertools import permutations, product
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, compress, permutations, product
 
 import numpy as np
 
@@ -18,16 +20,17 @@ LONGEST = _STAGES[-1][0]
 _MOST_ROUNDS = 12
 _PAIRS_TO_CHOOSE_FROM, _ORDERS_TO_CHOOSE_BY = 200, 64
 _ELEMENTS_AT_ONCE = 30_000
-# Three terms side by side, and then so far apart that a tensor core has rounded in between.
-_SPACINGS = (1, 49)
+_Pair = tuple[float, float]
+_APART = 49  # terms so far from each other that a tensor core has rounded in between
 
 
 @dataclass(frozen=True)
 class Scales:
-    """M and t, each as its two factors."""
+    """M and t, each as its two factors, and how to tell whether t is the sum."""
 
-    giant: tuple[float, float]
-    dust: tuple[float, float]
+    giant: _Pair
+    dust: _Pair
+    survives: Callable[[Orders, int, np.ndarray], np.ndarray] = trees.survives
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class OrderFound:
 
     changes: list[Guess]
     terms: int
-    exact: bool = False  # no term was ever lost, so that the order could not be seen
+    exact: bool = False  # no bit was ever lost, so that long sums may show more of the order
 
     @property
     def doubt(self) -> str | None:
@@ -48,45 +51,65 @@ class OrderFound:
 
 
 def find_order(device: Device, format: Format, rng: np.random.Generator) -> OrderFound:
-    scales = next(filter(None, (_calibrated(device, format, spacing) for spacing in _SPACINGS)), None)
-    if not scales:
-        return OrderFound([trees.IN_INDEX_ORDER], 0, exact=True)
+    calibrations = (_calibrated(device, *each) for each in _options(format))
+    if scales := next(filter(None, calibrations), None):
+        # Three terms can lose t for a reason that holds at few positions, as when only blocks flush.
+        chosen = dict.fromkeys((scales[0], scales[-1], scales[len(scales) // 2]))
+        first = _narrowed(device, next(iter(chosen)), rng)
+        others = (_narrowed(device, each, rng) for each in list(chosen)[1:])
+        return next((each for each in chain([first], others) if not each.doubt), first)
+    if _nan_wipes_out_part(device):
+        for in_lanes in (True, False):
+            nan = Scales((np.nan, 1), (1, 1), partial(trees.outlives_nan, in_lanes=in_lanes))
+            if not (found := _narrowed(device, nan, rng)).doubt:
+                return replace(found, exact=True)
+    # Unlike index order, any other has a total of its blocks, which may flush.
+    return OrderFound([trees.IN_INDEX_ORDER, {**trees.IN_INDEX_ORDER, "order": "pairwise"}], 0, exact=True)
+
+
+def _narrowed(device: Device, scales: Scales, rng: np.random.Generator) -> OrderFound:
     found, orders = OrderFound([trees.IN_INDEX_ORDER], 0), trees.all_orders(_STAGES[0][0])
     for terms, rows, columns in _STAGES:
         if found.terms:
             orders = trees.lengthened(orders, found.terms, terms)
         for _ in range(_MOST_ROUNDS):
-            if len(orders) < 2 or not (question := _question(orders, terms, rows, columns, rng)):
+            if len(orders) < 2 or not (question := _question(orders, scales, terms, rows, columns, rng)):
                 break
-            orders = _fitting(orders, terms, _triples(*question), _ask(device, scales, terms, *question), rng)
+            answers = _ask(device, scales, terms, *question)
+            orders = _fitting(orders, scales, terms, _triples(*question), answers, rng)
         if not (changes := trees.as_changes(orders)):
             break
         found = OrderFound(changes, terms)
     return found
 
 
-def _factors(exponent: int) -> tuple[float, float]:
-    return 2.0 ** (exponent - exponent // 2), 2.0 ** (exponent // 2)
+def _factors(exponent: int, first: float, second: float) -> _Pair:
+    return first * 2.0 ** (exponent - exponent // 2), second * 2.0 ** (exponent // 2)
 
 
-def _options(format: Format) -> list[Scales]:
-    """The smallest M comes first, because a narrow accumulator may not hold a larger one."""
+def _options(format: Format) -> Iterator[tuple[list[Scales], int]]:
+    """Scales, and how far apart to try them. The smallest M comes first: an accumulator may hold no other."""
     least, most = max(format.min_exponent, -60), min(format.max_exponent, 60)
     lowest = max(least - format.mantissa_bits, -60)
     tops = sorted({min(top, 2 * most) for top in (1, 2, 4, 7, 8, 15, most, 2 * most)})
     bottoms = sorted(
         {max(each, 2 * lowest) for each in (2 * lowest, 2 * least, lowest, least, -14, -6, -2, 0)}
     )
-    dusts = [
-        (_factors(bottom)[0] * mantissa, _factors(bottom)[1])
-        for bottom, mantissa in product(bottoms, (1, 1 + 2.0**-format.mantissa_bits))
-    ]
-    return [Scales(_factors(top), dust) for top in tops for dust in dusts]
+
+    def scales(tops: list[int], giants: list[_Pair], dusts: list[_Pair]) -> list[Scales]:
+        every = product(tops, giants, bottoms, dusts)
+        return [Scales(_factors(top, *giant), _factors(bottom, *dust)) for top, giant, bottom, dust in every]
+
+    odd = 1 + 2.0**-format.mantissa_bits
+    yield scales(tops, [(1, 1)], [(1, 1), (odd, 1)]), 1
+    yield scales([most, 2 * most], [(1, 1)], [(1, 1), (odd, 1)]), _APART
+    # With longer mantissas, a low bit of t may be lost though t is not.
+    dusts: list[_Pair] = [(1, 1), (odd, 1), (1.5, 1), (1.25, 1), (odd, odd), (odd, 1.5), (odd, 1.25)]
+    yield scales([most, 2 * most], [(1, 1), (1.5, 1), (1.5, 1.5)], dusts), 1
 
 
-def _calibrated(device: Device, format: Format, spacing: int) -> Scales | None:
-    """An M that cancels cleanly and a t that comes through alone, but that is lost when it meets M."""
-    options = _options(format)
+def _calibrated(device: Device, options: list[Scales], spacing: int) -> list[Scales]:
+    """Each M that cancels cleanly with a t that comes through alone, but that is lost when it meets M."""
     patterns = [(1, -1, 0), (0, 0, 1), (1, -1, 1)]  # how much of M, -M and t
     places = np.array(list(permutations(range(3)))) * spacing
     lines = np.zeros((2, len(options), len(patterns), len(places), 2 * spacing + 1))
@@ -95,11 +118,20 @@ def _calibrated(device: Device, format: Format, spacing: int) -> Scales | None:
         lines[side, :, index, slot][:, where] = sizes if side else sizes * pattern
     (a, rows), (b, columns) = (_distinct(side.reshape(-1, side.shape[-1])) for side in lines)
     sums = device(a, b.T)[rows, columns].reshape(lines.shape[1:-1])
-    for option, (giants, dust, together) in zip(options, sums.astype(np.float64), strict=True):
-        t = option.dust[0] * option.dust[1]
-        if (giants == 0).all() and (dust == t).all() and (together != t).sum() >= 4:
-            return option
-    return None
+    giants, dust, together = np.moveaxis(sums.astype(np.float64), 1, 0)
+    t = np.array([[each.dust[0] * each.dust[1]] for each in options])
+    fit = (giants == 0).all(axis=1) & (dust == t).all(axis=1) & ((together != t).sum(axis=1) >= 4)
+    return list(compress(options, fit))
+
+
+def _nan_wipes_out_part(device: Device) -> bool:
+    """Whether NaN is flushed together with some of the other terms, which shows what a partial sum held."""
+    terms, rows, _ = _STAGES[1]
+    a = np.zeros((rows + 1, terms))
+    a[:-1, 0], a[-1, 0], a[-1, -1] = 1, np.nan, 1
+    np.fill_diagonal(a[:-1, 1:], np.nan)
+    *earlier, later = device(a, np.ones((terms, 1)))[:, 0]
+    return later == 1 and 0 in earlier
 
 
 def _distinct(lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -110,7 +142,7 @@ def _distinct(lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _question(
-    orders: Orders, terms: int, rows: int, columns: int, rng: np.random.Generator
+    orders: Orders, scales: Scales, terms: int, rows: int, columns: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Pairs (i, j) and positions k on which the orders disagree, if any are found."""
     simplest = trees.simplest_first(orders)
@@ -120,7 +152,7 @@ def _question(
         spots = np.array([0, *others, terms - 1 if rng.random() < 0.3 else -1])
         spots[spots < 0] = np.setdiff1d(np.arange(terms), spots)[0]
         pairs = _pairs(some, terms, spots, rng)
-        answers = trees.survives(some, terms, _triples(pairs, spots)).reshape(len(some), len(pairs), columns)
+        answers = scales.survives(some, terms, _triples(pairs, spots)).reshape(len(some), len(pairs), columns)
         # How many orders a pair would rule out, if the simplest is right.
         power = (answers != answers[0]).any(axis=2).sum(axis=0)
         if power.any():
@@ -157,11 +189,16 @@ def _ask(device: Device, scales: Scales, terms: int, pairs: np.ndarray, spots: n
 
 
 def _fitting(
-    orders: Orders, terms: int, triples: np.ndarray, answers: np.ndarray, rng: np.random.Generator
+    orders: Orders,
+    scales: Scales,
+    terms: int,
+    triples: np.ndarray,
+    answers: np.ndarray,
+    rng: np.random.Generator,
 ) -> Orders:
     """Takes few triples at a time while there are many orders, since each rules out a large share."""
     pending = rng.permutation(len(answers))
     while len(pending) and len(orders):
         now, pending = np.split(pending, [max(_ELEMENTS_AT_ONCE // len(orders), 1)])
-        orders = orders[(trees.survives(orders, terms, triples[:, now]) == answers[now]).all(axis=1)]
+        orders = orders[(scales.survives(orders, terms, triples[:, now]) == answers[now]).all(axis=1)]
     return orders

@@ -12,62 +12,39 @@ from fakelowp.probing.evidence import ROUNDED, Guess, Products, arithmetic_of, d
 from fakelowp.probing.long_sums import fitted_to_long_sums
 from fakelowp.probing.order import OrderFound, find_order
 from fakelowp.probing.search import Search, Tier, without_defaults
+from fakelowp.probing.sieve import Sieve
 from fakelowp.probing.trees import IN_INDEX_ORDER
 from fakelowp.probing.trial import Trial
 from fakelowp.profiles import Format
 from fakelowp.profiles.formats import FP16, FP32
 from fakelowp.strategies import REGIMES
 
-_EFFORT = 4000
-_ATTEMPTS = 3
+_EFFORT, _SIEVE_EFFORT = 3000, 4000
+_ATTEMPTS = 4
 _SHORT, _LONG = 70, 1100
 _CACHE_BLOCK = 300  # a longer block is likely to be a library's tile, which changes with the shape
 _FIRST_GUESS = {"format": FP16, "accumulator": FP32, ROUNDED: True}
-_FOR_ONE_TERM = (
-    moves.general,
-    moves.single_sites,
-    moves.sites_with_results,
-    moves.all_modes,
-    moves.formats_together,
-)
+_LAST_TIERS = (moves.general, moves.single_sites, moves.unnamed_formats, moves.formats_together)
 # Terms, and then rows and columns for each regime.
 _TO_LEARN_FROM = ((2, 6, 3), (5, 6, 3), (19, 4, 2))
 _TO_TEST_ON = ((1, 3, 2), (3, 5, 3), (8, 5, 3), (33, 4, 2), (130, 3, 2), (1030, 2, 1))
 
 
-def outline(device: Device, rng: np.random.Generator) -> tuple[Search, Guess]:
+def outline(device: Device, rng: np.random.Generator) -> tuple[Search[Products], Sieve, Guess]:
     """A first guess, which has the format. It comes from sums of one term, which have no order."""
     if not np.array_equal(device(np.eye(2)[::-1], np.array([[1, 0], [-2, 1]])), [[-2, 1], [1, 0]]):
         raise Error("it does not multiply matrices: even a product of small whole numbers is wrong")
     singles = Products.measured(device, experiments.single_products(rng))
-    search = Search(rng, _EFFORT, [singles])
+    search, sieve = Search(rng, _EFFORT, [singles]), Sieve(singles, rng, _SIEVE_EFFORT)
     guess = search.fit(_FIRST_GUESS, (moves.general, moves.formats_together))
     if search.misses(guess):
-        # A search can end at a wrong format, patched with other knobs, so each start is a fresh one.
-        fresh = Search(rng, _EFFORT / 3, [singles])
-        for start in _starts(singles, guess):
-            fitted = fresh.fit(start, _FOR_ONE_TERM)
-            if not fresh.misses(fitted):
-                return search, fitted
-    return search, guess
-
-
-def _starts(singles: Products, guess: Guess) -> Iterator[Guess]:
-    """Reads a format off the values that come through a multiplication by 1."""
-    given, got = np.abs(singles.a[0, :, 0]), np.abs(singles.results[0, :, 0])
-    whole = got[(got == given) & (got < FP32.largest)]
-    near_one = got[(given >= 1) & (given < 2) & (got < 2)].astype(np.float64)
-    bits = next((each for each in range(1, 23) if not (np.ldexp(near_one, each) % 1).any()), 23)
-    wide_enough = [each for each in moves.with_mantissa(bits) if each.largest >= whole.max(initial=0)]
-    format = min(wide_enough, key=lambda each: each.exponent_bits, default=FP32)
-    if format.mantissa_bits == guess["format"].mantissa_bits and format.holds(guess["format"]):
-        yield guess
-    for accumulator, rounded in ((FP32, True), (FP32, False), (format, False)):
-        yield {"format": format, "accumulator": accumulator, ROUNDED: rounded}
+        # A block of one term has every step that any other order has.
+        guess = sieve.fit({**guess, "block": 1}, [], [singles]) or guess
+    return search, sieve, guess
 
 
 def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Trial]:
-    search, guess = outline(device, rng)
+    search, sieve, guess = outline(device, rng)
     formats: tuple[Format, ...] = ()
     long_sums_fit = True
     doubt = inconsistency(device, guess["format"], _SHORT, rng)
@@ -77,17 +54,22 @@ def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Tria
             if formats[:1] != (guess["format"],):
                 order = find_order(device, guess["format"], rng)
                 guess = {**guess, **order.changes[0]}
-                search.add(*(_random(device, guess["format"], rng, *each) for each in _TO_LEARN_FROM))
+                # Until long sums have shown the order, only two terms are sure not to depend on it.
+                sizes = _TO_LEARN_FROM[: 1 if order.exact and not order.terms else None]
+                search.add(*(_random(device, guess["format"], rng, *each) for each in sizes))
             formats = _formats(guess)
             search.add(*_directed(device, guess))
         guess = search.fit(guess, _tiers(order))
+        if search.misses(guess, 0):
+            guess = sieve.fit(guess, order.changes, search.evidence) or search.fit(guess, _LAST_TIERS)
         if attempt < _ATTEMPTS and _ranges(formats) != _ranges(_formats(guess)):
             continue
         # The order rests on the triples, which are not among the evidence.
         answer = search.tidied(guess, {name: guess[name] for name in IN_INDEX_ORDER})
         if order.exact and not doubt:
-            fitted = fitted_to_long_sums(device, {**IN_INDEX_ORDER, **answer}, search, rng)
+            fitted = fitted_to_long_sums(device, {**IN_INDEX_ORDER, **answer}, order, search.evidence, rng)
             answer, long_sums_fit = without_defaults(fitted or answer), bool(fitted)
+            guess = {**IN_INDEX_ORDER, **answer}
         trial, failed = _tested(device, answer, rng)
         if not failed or doubt or not long_sums_fit or search.misses(guess, 0):
             break
@@ -144,20 +126,7 @@ def _tiers(order: OrderFound) -> list[Tier]:
         """A lane or a block rounds its first product, which can pass for `fma=false`."""
         return ({**change, "fma": fma} for change in order.changes for fma in (True, False))
 
-    return [
-        likely,
-        moves.least_exponent,
-        moves.tensor_core_pairs,
-        moves.single_sites,
-        moves.sites_with_results,
-        moves.one_site_apart,
-        orders_with_products,
-        moves.all_modes,
-        moves.narrow_sums,
-        moves.unnamed_formats,
-        moves.formats_with_roundings,
-        moves.formats_together,
-    ]
+    return [likely, moves.least_exponent, moves.tensor_core_pairs, moves.single_sites, orders_with_products]
 
 
 def _tested(device: Device, guess: Guess, rng: np.random.Generator) -> tuple[Trial, list[Products]]:

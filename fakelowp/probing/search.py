@@ -1,6 +1,7 @@
 """Improves a guess, one move at a time, until it reproduces the evidence."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -11,21 +12,22 @@ from fakelowp.profiles.formats import FP32, FP64
 
 # The changes that are worth trying from a guess.
 Tier = Callable[[Guess], Iterable[Guess]]
+Kind = TypeVar("Kind", bound=Evidence)
 
 _EVIDENCE_PER_TIER = 3
 _MOST_FINALISTS, _ENOUGH_FINALISTS = 10, 3
 _DEFAULTS = Arithmetic()
 
 
-class Search:
+class Search(Generic[Kind]):
     """`effort` limits all of its work together, in the units of `Evidence.cost`."""
 
-    def __init__(self, rng: np.random.Generator, effort: float, evidence: Iterable[Evidence]) -> None:
-        self.evidence: list[Evidence] = []
+    def __init__(self, rng: np.random.Generator, effort: float, evidence: Iterable[Kind]) -> None:
+        self.evidence: list[Kind] = []
         self.add(*evidence)
         self._rng, self._effort = rng, effort
 
-    def add(self, *evidence: Evidence) -> None:
+    def add(self, *evidence: Kind) -> None:
         self.evidence = sorted([*self.evidence, *evidence], key=lambda each: each.cost)
 
     def misses(self, guess: Guess, most: float = np.inf) -> int:

@@ -132,7 +132,7 @@ def _graph_type(backend: Backend, rng: np.random.Generator) -> np.dtype:
                 narrow = format.dtype
                 break
     try:
-        _, guess = outline(device_of(backend, FLOAT32, "MatMul"), rng)
+        *_, guess = outline(device_of(backend, FLOAT32, "MatMul"), rng)
     except Unsupported as refusal:
         if narrow is None:
             raise Error(f"a probe starts from MatMul, but {refusal}") from None

@@ -74,6 +74,15 @@ def survives(orders: Orders, terms: int, triples: np.ndarray) -> np.ndarray:
     return np.where(kind >= CORE, in_core, meets[1] > meets[0])
 
 
+def outlives_nan(orders: Orders, terms: int, triples: np.ndarray, in_lanes: bool) -> np.ndarray:
+    """As `survives`, with NaN at i and j, where a lane's sum or else the total of the blocks flushes NaN."""
+    blocks, places = np.divmod(triples[:, None].astype(np.int32), block_sizes(orders, terms)[:, None])
+    if not in_lanes:
+        return (blocks[:2] < blocks[2]).all(axis=0)
+    lanes = places % np.where(orders["kind"] == PAIRWISE, terms, orders["lanes"])[:, None]
+    return ~((blocks[:2] == blocks[2]) & (lanes[:2] == lanes[2]) & (places[:2] > places[2])).any(axis=0)
+
+
 def _halvings(lanes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     level = np.zeros(lanes[1:].shape, np.int32)
     while (apart := lanes[0] != lanes[1:]).any():

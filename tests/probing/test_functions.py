@@ -37,17 +37,34 @@ def test_the_very_knobs_are_found(knobs, rounded):
     assert actual == replace(expected, accumulator=actual.accumulator, extreme_constants="round")
 
 
-@pytest.mark.parametrize(
-    ("knobs", "rounded"),
-    [
-        ("format=e6m9,accumulator=e6m9,rounding=down,subnormals=flush,input_rounding=up", True),
-        ("format=e4m3,fma=false,accumulator=fp32,accumulator_rounding=up,block=200,lanes=8", False),
-    ],
-    ids=["an unnamed format", "a mode that only long sums show"],
-)
-def test_knobs_that_hide_each_other_are_recovered(knobs, rounded):
-    hidden = f"fp16,{knobs}"
-    assert not missed_regimes(hidden, fakelowp.probe(as_function(hidden, rounded)), rounded)
+HARD = {
+    "an unnamed format": "format=e6m9,accumulator=e6m9,rounding=down,subnormals=flush,input_rounding=up",
+    "inputs wider than sums": "format=e6m9,accumulator=fp16,rounding=toward_zero,overflow=saturate,"
+    "accumulator_rounding=down,accumulator_overflow=inf,block=97",
+    "products that pass for sums": "rounding=nearest_away,subnormals=flush_unsigned_and_nan,split=5,"
+    "order=pairwise,product_overflow=saturate",
+    "products before narrower sums": "accumulator=e4m3,lanes=4",
+    "an unnamed accumulator": "format=e4m3,accumulator=e8m15,rounding=down,subnormals=flush_unsigned,"
+    "overflow=saturate,lanes=2,product_rounding=up,accumulator_subnormals=flush,input_overflow=inf",
+    "a loss of low bits": "format=e2m3,fma=true,accumulator=bf16,subnormals=flush,split=4,order=pairwise",
+    "a loss at some positions": "format=e2m1,rounding=toward_zero,split=2,lanes=8,"
+    "block_subnormals=flush_unsigned_and_nan",
+    "lanes that only NaN shows": "format=e3m2,accumulator=fp32,split=6,lanes=6,"
+    "accumulator_subnormals=flush_unsigned_and_nan",
+    "a mode that long sums show": "format=e4m3,accumulator=fp32,accumulator_rounding=up,block=200,lanes=8",
+    "a long block that loses bits": "format=e3m2,accumulator=fp16,rounding=nearest_away,block=256",
+    "lanes that share a long sum": "format=e2m1,fma=true,accumulator=fp16,rounding=down,lanes=4,"
+    "subnormals=flush_unsigned,input_subnormals=keep",
+}
+ROUNDED = ("an unnamed format", "products that pass for sums", "lanes that only NaN shows")
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_knobs_that_hide_each_other_are_recovered(name):
+    hidden, rounded = f"fp16,{HARD[name]}", name in ROUNDED
+    report = investigate(as_function(hidden, rounded))
+    assert not report.missed
+    assert not missed_regimes(hidden, report.profile, rounded)
 
 
 @pytest.mark.parametrize(

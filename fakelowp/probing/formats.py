@@ -1,0 +1,72 @@
+"""The formats that recorded products allow, whatever the rest of the arithmetic is."""
+
+from collections.abc import Iterable
+from itertools import chain, product, zip_longest
+
+import numpy as np
+
+from fakelowp.probing import moves
+from fakelowp.probing.evidence import Products, codes
+from fakelowp.profiles import Format, Rounding
+from fakelowp.profiles.formats import FP32, FP64
+from fakelowp.reference.rounding import round_to
+
+_MOST_UNNAMED = 4
+
+
+def roundings(format: Format) -> list[Rounding]:
+    """Every deterministic way to round to a format."""
+    if format == FP64:
+        return [Rounding(format)]
+    return [Rounding(format, *each) for each in product(*moves.FAMILIES.values())]
+
+
+def input_roundings(singles: Products) -> dict[Format, list[Rounding]]:
+    """The likeliest format comes first.
+
+    Values that round to the same input must give the same row of products. That rules out a rounding
+    that is too coarse, and the coarsest one left explains the most.
+    """
+    given = singles.a[0, :, 0]
+    rows = np.unique(codes(singles.results[0]), axis=0, return_inverse=True)[1].ravel()
+
+    def cells(rounding: Rounding, among: np.ndarray | slice = slice(None)) -> int:
+        """How many inputs are left, or 0 if two that differ in their products become one."""
+        _, first, cell = np.unique(codes(round_to(given[among], rounding)), True, True)
+        return len(first) * np.array_equal(rows[among][first][cell], rows[among])
+
+    near_one = (np.abs(given) >= 1) & (np.abs(given) < 4)
+    widths = product(range(1, FP32.mantissa_bits), moves.FAMILIES["rounding"])
+    fitting = (bits for bits, mode in widths if cells(Rounding(Format("", 8, bits), mode), near_one))
+    bits = next(fitting, FP32.mantissa_bits)
+    formats = [each for each in moves.NAMED if each.mantissa_bits >= bits] + [*moves.with_mantissa(bits)]
+    counts = {
+        format: {each: count for each in roundings(format) if (count := cells(each))}
+        for format in dict.fromkeys(formats)
+    }
+    ranked = sorted(filter(counts.get, counts), key=lambda each: min(counts[each].values()))
+    named, unnamed = ([each for each in ranked if (each in moves.NAMED) == kind] for kind in (True, False))
+    return {each: list(counts[each]) for each in _in_turn(named, unnamed[:_MOST_UNNAMED])}
+
+
+def accumulators(evidence: Iterable[Products], format: Format, likely: Format) -> list[Format]:
+    """Those that hold every result, the likeliest first."""
+    sizes = np.unique(np.abs(np.concatenate([each.results.ravel() for each in evidence])))
+    # Rounding a result, or saturating it, can take it past the accumulator's largest value.
+    sizes = sizes[sizes < format.largest][:-1]
+    mantissas = np.frexp(sizes.astype(np.float64))[0]
+    bits = next(
+        each for each in range(1, FP32.mantissa_bits + 1) if not (np.ldexp(mantissas, each + 1) % 1).any()
+    )
+
+    def holding(formats: Iterable[Format]) -> list[Format]:
+        return [each for each in formats if np.array_equal(round_to(sizes, Rounding(each)), sizes)]
+
+    named = sorted(holding(moves.NAMED), key=lambda each: (each.mantissa_bits, each.exponent_bits))
+    tightest = holding(moves.with_mantissa(bits))[:_MOST_UNNAMED]
+    ordered = (*holding([likely, format]), *named, FP64, *tightest, *holding(moves.near(likely)))
+    return list(dict.fromkeys(ordered))
+
+
+def _in_turn(*lists: list[Format]) -> Iterable[Format]:
+    return filter(None, chain.from_iterable(zip_longest(*lists)))
