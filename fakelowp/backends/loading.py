@@ -190,7 +190,7 @@ def _starting(what: str) -> Iterator[None]:
         yield
     except Error:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise Error(f"cannot load the backend {what}: {type(error).__name__}: {error}") from error
 
 

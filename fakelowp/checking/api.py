@@ -3,9 +3,11 @@
 import os
 import shutil
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
+from fakelowp.backends import Backend
 from fakelowp.checking.defaults import DEFAULT_BACKEND, backend_under_test, baseline_for
 from fakelowp.checking.examining import examine
 from fakelowp.checking.finding import Finding, Verdict
@@ -13,13 +15,14 @@ from fakelowp.checking.gradients import checked_output_gradients, with_weights_a
 from fakelowp.checking.localising import localise
 from fakelowp.checking.recording import make_dump, save
 from fakelowp.checking.reuse import Ready, keep, recall
-from fakelowp.checking.running import Compiled, Outputs, require_support, with_fallback
+from fakelowp.checking.running import Compiled, Outputs, profile_of, require_support, with_fallback
 from fakelowp.deadlines import hypothesis_context, outside_deadline
 from fakelowp.errors import Error, Mismatch, Unsupported
 from fakelowp.frontends import load_model
 from fakelowp.frontends.feeds import by_name, checked_feeds
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.custom import with_baselines
+from fakelowp.graph.precision import why_nothing_is_narrow
 
 # For each Hypothesis test that is shrinking, the dump of its first failure.
 _unshrunk: dict[tuple[object, ...], Path | None] = {}
@@ -44,6 +47,7 @@ def run(
         require_support(loaded, graph)
     except Unsupported as error:
         raise _suggesting_fallback(str(error), fallback) from None
+    _warn_if_nothing_is_narrow(graph, loaded)
     compiled = Compiled(loaded, graph)
     keep(model, given, loaded, Ready(graph, compiled), started)
     return compiled(tensors)
@@ -95,6 +99,7 @@ def examine_model(
     """As `examine`, with the defaults and the preparation that a user's model needs."""
     graph = graph.bound_to(feeds)
     loaded = with_fallback(backend_under_test() if backend is None else backend, fallback)
+    _warn_if_nothing_is_narrow(graph, loaded)
     if any(node.domain for node in graph.nodes):
         from fakelowp.library.cases import with_backward
 
@@ -109,6 +114,12 @@ def examine_model(
     if finding.verdict is Verdict.UNSUPPORTED:
         raise _suggesting_fallback(finding.message, fallback)
     return finding
+
+
+def _warn_if_nothing_is_narrow(graph: Graph, backend: Backend) -> None:
+    profile, is_pinned = profile_of(backend), any(node.pinned for node in graph.nodes)
+    if profile and profile.format.is_narrow and not is_pinned and (reason := why_nothing_is_narrow(graph)):
+        warnings.warn(reason, stacklevel=1)
 
 
 def _suggesting_fallback(message: str, fallback: Any) -> Unsupported:

@@ -26,7 +26,9 @@ from fakelowp.profiles import Profile
 _ISOLATION = re.compile(r",(?:isolate|timeout)=[\w.+-]+")
 
 
-def replay(dump: Dump, backend: Any = None, against: Any = None, criterion: str | None = None) -> Finding:
+def replay(
+    dump: Dump, backend: Any = None, against: Any = None, criterion: str | None = None, fallback: Any = None
+) -> Finding:
     """Whatever is given replaces what was recorded."""
     if unloaded := [node for node in dump.graph.nodes if node.domain and not is_registered(node)]:
         raise Error(f"{unloaded[0]} is a custom operator, and a dump never loads a library{_libraries(dump)}")
@@ -35,8 +37,8 @@ def replay(dump: Dump, backend: Any = None, against: Any = None, criterion: str 
     finding = examine(
         dump.graph,
         feeds,
-        _restored(dump.backend, backend, "--backend", dump),
-        _restored(dump.against, against, "--against", dump),
+        _restored(dump.backend, backend, fallback, "--backend", dump),
+        _restored(dump.against, against, fallback, "--against", dump),
         criterion or dump.criterion,
         dump.output_gradients,
     )
@@ -64,8 +66,9 @@ def _relation(finding: Finding, dump: Dump) -> str:
     return f"{outcome}: the recorded verdict was {dump.verdict!r}."
 
 
-def _restored(side: Side, given: Any, flag: str, dump: Dump) -> Backend:
-    fallback = side.fallback and _recorded_backend(side.fallback, flag, dump)
+def _restored(side: Side, given: Any, fallback: Any, flag: str, dump: Dump) -> Backend:
+    if fallback is None and side.fallback:
+        fallback = _recorded_backend(side.fallback, "--fallback", dump)
     return with_fallback(_recorded_backend(side, flag, dump) if given is None else given, fallback)
 
 

@@ -64,7 +64,7 @@ def blaming(backend: Backend, failure: type[BackendFailure]) -> Iterator[None]:
         yield
     except (Error, MemoryError):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise failure(
             f"{backend.name} raised {type(error).__name__}: {error}", traceback.format_exc()
         ) from error

@@ -3,6 +3,7 @@
 import io
 import sys
 import traceback
+import warnings
 from importlib import import_module
 from typing import Any
 
@@ -47,6 +48,7 @@ class _LazyGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """No error ends in status 1, which is kept for findings."""
+        warnings.formatwarning = lambda message, *_, **__: f"fakelowp: warning: {message}\n"
         try:
             return super().invoke(ctx)
         except (click.exceptions.Exit, BrokenPipeError):

@@ -44,6 +44,8 @@ def _value_text(value: np.generic) -> str:
 def replay_command(dump: Dump, folder: Path) -> str:
     """It names the plug-ins and libraries, which a dump never loads by itself."""
     words = ["fakelowp", "replay", str(folder)]
-    for flag, side in (("--backend", dump.backend), ("--against", dump.against)):
-        words += [] if side.engine or is_safe_from_data(side.name) else [flag, side.name]
+    sides = {"--backend": dump.backend, "--against": dump.against, "--fallback": dump.backend.fallback}
+    for flag, side in sides.items():
+        if side and not (side.engine or is_safe_from_data(side.name)):
+            words += [flag, side.name]
     return shlex.join([*words, *(word for path in dump.libraries for word in ("--library", path))])

@@ -21,6 +21,11 @@ def is_torch(value: object, kind: str) -> bool:
     return bool(torch) and isinstance(value, torch.Tensor if kind == "Tensor" else torch.nn.Module)  # type: ignore[union-attr]
 
 
+def is_quantized(value: object) -> bool:
+    """Whether it is Caffe2's Int8Tensor, ours or the real one."""
+    return hasattr(value, "zero_point")
+
+
 def as_array(value: Any, what: str) -> np.ndarray:
     if is_torch(value, "Tensor"):
         torch, value = sys.modules["torch"], value.detach().cpu()
@@ -38,8 +43,8 @@ def by_name(feeds: Any) -> dict[str, Any]:
         return read_tensors(feeds)
     if isinstance(feeds, Mapping):
         return dict(feeds)
-    is_several = isinstance(feeds, tuple) or (
-        isinstance(feeds, list) and all(getattr(each, "ndim", 0) for each in feeds)
+    is_several = (isinstance(feeds, tuple) and not is_quantized(feeds)) or (
+        isinstance(feeds, list) and all(getattr(each, "ndim", 0) or is_quantized(each) for each in feeds)
     )
     return {UNNAMED.format(position): each for position, each in enumerate(feeds if is_several else [feeds])}
 

@@ -75,6 +75,16 @@ def is_mixed(graph: Graph) -> bool:
     return len(float_formats(graph)) > 1 if graph.mixed is None else graph.mixed
 
 
+def why_nothing_is_narrow(graph: Graph) -> str | None:
+    """A warning for the model that no profile changes, though its author may expect one to."""
+    if graph.mixed is not None or float_formats(graph) != {FP32, FP64}:
+        return None
+    return (
+        "the model mixes float32 and float64, so it keeps those types under any profile and nothing "
+        "is narrow; export it with float32 alone"
+    )
+
+
 def declared_format(node: Node, input_formats: Sequence[Format | None]) -> Format:
     """The float type that a node computes in: that of its first float data input."""
     return next(filter(None, (input_formats[position] for position in data_positions(node))), FP32)

@@ -55,7 +55,7 @@ def blaming(what: str) -> Iterator[None]:
     except (BackendFailure, Unsupported) as error:
         error.args = (f"{what} {'declined' if isinstance(error, Unsupported) else 'failed'}: {error}",)
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise BackendFailure(f"{what} failed: {type(error).__name__}: {error}") from error
 
 

@@ -13,10 +13,9 @@ from fakelowp.backends.builtin import Emulator
 from fakelowp.checking import require_support, with_fallback
 from fakelowp.errors import Error
 from fakelowp.graph.coverage import list_by_operator
-from fakelowp.graph.precision import float_formats
+from fakelowp.graph.precision import why_nothing_is_narrow
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.profiles import Profile, load_profile
-from fakelowp.profiles.formats import FP32, FP64
 from fakelowp.scanning.effects import find_causes
 from fakelowp.scanning.findings import Finding, NodeFigures, Scan
 from fakelowp.scanning.samples import Sample, load_samples
@@ -52,11 +51,8 @@ def check_request(
     if not (isinstance(tolerance, int | float) and 0 <= tolerance < float("inf")):
         raise Error(f"the tolerance must be a relative error of 0 or more, such as 0.02, not {tolerance!r}")
     for sample in samples:
-        if sample.graph.mixed is None and float_formats(sample.graph) == {FP32, FP64}:
-            raise Error(
-                "the model mixes float32 and float64, so it keeps those types under any profile and nothing "
-                "would be narrow; export it with float32 alone"
-            )
+        if reason := why_nothing_is_narrow(sample.graph):
+            raise Error(reason)
         require_support(with_fallback(Emulator(profile), fallback), sample.graph.bound_to(sample.feeds))
 
 

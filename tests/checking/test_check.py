@@ -109,6 +109,7 @@ def raising(error):
         (raising(Hang("no answer", "spinning")), "hung", "spinning"),
         (raising(CompileFailure("refused", "pass 7")), "failed to compile", "pass 7"),
         (raising(ZeroDivisionError("oops")), "failed to run", "ZeroDivisionError: oops"),
+        (raising(SystemExit(0)), "failed to run", "SystemExit: 0"),
         (lambda outputs, graph: {"z": outputs["y"]}, "failed to run", "no output 'y'"),
         (lambda outputs, graph: [1], "failed to run", "not a dict"),
     ],

@@ -87,6 +87,16 @@ def test_a_fallback_is_replayed_too():
     assert replay(dump, device).backend.name == "device+exact"
 
 
+def test_a_fallback_that_a_dump_may_not_load_is_named_again():
+    spare = Device("reference:nnpi")
+    error = mismatch(*subnormal_matmul(), FLUSHING, "reference:nnpi", "exact", fallback=spare)
+    dump = read_dump(error.dump)
+    assert "--fallback device" in str(error)
+    with pytest.raises(fakelowp.Error, match="--fallback device"):
+        replay(dump)
+    assert reproduced(replay(dump, fallback=spare), dump)
+
+
 def test_replay_on_a_mended_backend_passes(sample):
     result = cli("replay", sample, "--backend", "emulator:nnpi")
     assert result.exit_code == 0

@@ -244,3 +244,5 @@ def test_core_nets_and_int8_tensors_are_taken_as_they_are():
     feeds = {"q": Int8Tensor(np.uint8([3, 4, 5]), 0.5, 3)}
     assert fakelowp.run(predict, feeds, init_net=init)["y"].tolist() == [1, 1.5, 2]
     assert fakelowp.check(predict, feeds, init_net=init).ok
+    for unnamed in (feeds["q"], [feeds["q"]], (feeds["q"],)):
+        assert fakelowp.run(predict, unnamed, init_net=init)["y"].tolist() == [1, 1.5, 2]

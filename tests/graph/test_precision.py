@@ -36,4 +36,7 @@ def test_a_model_that_computes_on_its_inputs_in_float64_is_mixed():
     model = sum_of_doubled(
         "wide = Cast<to = 11>(x)  product = Mul(wide, two)  doubled = Cast<to = 1>(product)"
     )
-    assert fakelowp.run(model, ONES, "emulator:fp16")["y"] == 6000
+    with pytest.warns(UserWarning, match="nothing is narrow"):
+        assert fakelowp.run(model, ONES, "emulator:fp16")["y"] == 6000
+    with pytest.warns(UserWarning, match="nothing is narrow"):
+        assert fakelowp.check(model, ONES, "emulator:fp16").ok
