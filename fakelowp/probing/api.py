@@ -56,7 +56,7 @@ def investigate(
         return Survey(load_backend(subject), rng).report(operators, progress)
     if not callable(subject):
         raise Error(f"probe takes a backend, its string, or a function f(a, b), not {type(subject).__name__}")
-    guess, trial = learn_product(Device(subject), rng)
+    guess, trial = learn_product(Device(subject), rng, may_be_accumulators=True)
     if not guess[ROUNDED]:
         trial.remarks.append("it returns accumulators, so results are taken to be rounded as inputs are")
     knobs = knobs_of(guess)

@@ -90,6 +90,14 @@ def barely_normal(format: Format, accumulator: Format) -> Operands:
     return a, np.ldexp([(1, -1), (1, -1)], place // 2)
 
 
+def largest_sums(format: Format, terms: int, rng: np.random.Generator) -> Operands:
+    """Rows of large terms of one sign, some of which turn to the other sign on the way."""
+    rows = 12
+    turns = np.where(np.arange(rows) % 3, terms, rng.integers(terms, size=rows))[:, None]
+    a = format.largest * rng.uniform(0.5, 1, (rows, 1)) * np.resize((1, -1), (rows, 1))
+    return a * np.where(np.arange(terms) < turns, 1, -1), np.tile((format.largest, 1), (terms, 1))
+
+
 def every_regime(rng: np.random.Generator, format: Format, terms: int, rows: int, columns: int) -> Operands:
     """So many rows and columns from each of the sweep's regimes, in the order of REGIMES."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, compress, permutations, product
+from itertools import compress, permutations, product
 
 import numpy as np
 
@@ -51,13 +51,15 @@ class OrderFound:
 
 
 def find_order(device: Device, format: Format, rng: np.random.Generator) -> OrderFound:
-    calibrations = (_calibrated(device, *each) for each in _options(format))
-    if scales := next(filter(None, calibrations), None):
-        # Three terms can lose t for a reason that holds at few positions, as when only blocks flush.
-        chosen = dict.fromkeys((scales[0], scales[-1], scales[len(scales) // 2]))
-        first = _narrowed(device, next(iter(chosen)), rng)
-        others = (_narrowed(device, each, rng) for each in list(chosen)[1:])
-        return next((each for each in chain([first], others) if not each.doubt), first)
+    # Three terms can lose t for a reason that holds at few positions, as when only blocks flush.
+    calibrations = filter(None, (_calibrated(device, *each) for each in _options(format)))
+    tried: set[Scales] = set()
+    for scales in (each[place] for each in calibrations for place in (0, -1, len(each) // 2)):
+        if scales not in tried and (found := _narrowed(device, scales, rng)).terms:
+            return found
+        tried.add(scales)
+    if tried:
+        return OrderFound([trees.IN_INDEX_ORDER], 0)
     if _nan_wipes_out_part(device):
         for in_lanes in (True, False):
             nan = Scales((np.nan, 1), (1, 1), partial(trees.outlives_nan, in_lanes=in_lanes))

@@ -43,7 +43,9 @@ def outline(device: Device, rng: np.random.Generator) -> tuple[Search[Products],
     return search, sieve, guess
 
 
-def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Trial]:
+def learn_product(
+    device: Device, rng: np.random.Generator, may_be_accumulators: bool = False
+) -> tuple[Guess, Trial]:
     search, sieve, guess = outline(device, rng)
     formats: tuple[Format, ...] = ()
     long_sums_fit = True
@@ -64,6 +66,8 @@ def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Tria
             guess = sieve.fit(guess, order.changes, search.evidence) or search.fit(guess, _LAST_TIERS)
         if attempt < _ATTEMPTS and _ranges(formats) != _ranges(_formats(guess)):
             continue
+        if may_be_accumulators:
+            guess = _fitting_either_way(guess, search, sieve)
         # The order rests on the triples, which are not among the evidence.
         answer = search.tidied(guess, {name: guess[name] for name in IN_INDEX_ORDER})
         if order.exact and not doubt:
@@ -84,6 +88,18 @@ def learn_product(device: Device, rng: np.random.Generator) -> tuple[Guess, Tria
     elif order.exact:
         trial.remarks.append("no short sum loses a bit, so only what long sums show of the order is known")
     return answer, trial
+
+
+def _fitting_either_way(guess: Guess, search: Search[Products], sieve: Sieve) -> Guess:
+    """Sums in the format may be accumulators or results. If it can, the profile gives them as both."""
+    format, accumulator = _formats(guess)
+    if not guess[ROUNDED] or guess["alignment_bits"] or not format.holds(accumulator):
+        return guess
+    if search.misses(guess, 0) or not search.misses({**guess, ROUNDED: False}, 0):
+        return guess
+    found = sieve.unrounded(guess, search.evidence)
+    # Every other site has knobs of its own, so these only leave the results as they are.
+    return {**found, "subnormals": "keep", "overflow": "inf", ROUNDED: True} if found else guess
 
 
 def _formats(guess: Guess) -> tuple[Format, Format]:
@@ -139,4 +155,10 @@ def _tested(device: Device, guess: Guess, rng: np.random.Generator) -> tuple[Tri
             trial.count(part, regime, products.a.shape[1:], products.b.shape[1:])
         if wrong.any():
             failed.append(products)
+    # Random values seldom carry a wide accumulator to the end of its range.
+    products = Products.measured(device, experiments.largest_sums(guess["format"], _TO_TEST_ON[-1][0], rng))
+    wrong = differing(products.emulated(guess), products.results[0])
+    trial.count(wrong, "near_overflow", products.a.shape[1:], products.b.shape[1:])
+    if wrong.any():
+        failed.append(products)
     return trial, failed

@@ -99,12 +99,19 @@ class Search(Generic[Kind]):
                 options = [{**guess, **with_results(guess, family, value)} for value in FAMILIES[family]]
                 fitting = [each for each in options if self.misses(each, fewest) <= fewest]
                 guess = min(fitting, key=lambda each: self._oddness(each, family), default=guess)
+        ways: list[Guess] = [{}]
+        if ROUNDED in guess and not fewest and not self.misses({**guess, ROUNDED: not guess[ROUNDED]}, 0):
+            ways.append({ROUNDED: not guess[ROUNDED]})  # it fits whether or not results are rounded
+
+        def fits(option: Guess, most: int) -> bool:
+            return all(self.misses({**option, **way}, most) <= most for way in ways)
+
         if guess.get("subnormals", "").startswith("flush_"):
             signed = {**guess, "subnormals": "flush"}
-            guess = signed if self.misses(signed, fewest) <= fewest else guess
+            guess = signed if fits(signed, fewest) else guess
         for name in sorted(guess.keys() - {ROUNDED, "format"}, key=lambda name: (name in FAMILIES, name)):
             plainer = {**guess, name: base.get(name)}
-            if _effect(plainer) == _effect(guess) or self.misses(plainer, allowed) <= allowed:
+            if _effect(plainer) == _effect(guess) or fits(plainer, allowed):
                 guess = plainer
         return without_defaults(guess)
 

@@ -5,7 +5,7 @@ stop short. There are millions of combinations, but a dot product takes only a f
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
@@ -21,6 +21,7 @@ from fakelowp.reference.unit import Unit
 
 _WITNESSES = 32
 _MOST_ORDERS = 6
+_SHORT = 40
 _ROUNDING_COST = 0.05  # in the units of `Evidence.cost`
 
 
@@ -46,10 +47,19 @@ class Sieve:
                 return found
         return None
 
+    def unrounded(self, guess: Guess, evidence: Sequence[Products]) -> Guess | None:
+        """A guess with the same formats and order whose accumulators are the results, if there is one."""
+        if guess["format"] not in self._inputs:
+            return None
+        left = _Combinations.of(
+            self._inputs[guess["format"]], arithmetic_of(guess).for_sums.format, _order(guess)
+        )
+        return self._sifted(replace(left, results=[None], alive=left.alive[..., :1]), evidence)
+
     def _outlines(
         self, guess: Guess, orders: Sequence[Guess], evidence: Sequence[Products]
     ) -> Iterator[tuple[Format, Format, Guess]]:
-        own = {name: guess.get(name, plain) for name, plain in IN_INDEX_ORDER.items()}
+        own = _order(guess)
         plain = [each for each in (own, *(o for o in orders if o != own)) if not each["alignment_bits"]]
         likely, ranked = arithmetic_of(guess).for_sums.format, []
         for i, format in enumerate(self._inputs):
@@ -60,22 +70,26 @@ class Sieve:
         return (outline for _, outline in sorted(ranked, key=lambda each: each[0]))
 
     def _sifted(self, left: "_Combinations", evidence: Sequence[Products]) -> Guess | None:
-        pending = list(self._witnesses)
+        pending = sorted(self._witnesses, key=lambda each: each.a.shape[-1] > _SHORT)
         while self._effort > 0:
             if not pending:
                 guess = left.plainest()
                 if not (new := self._against(guess, evidence)):
                     return guess
                 self._witnesses.append(new)
-                pending.append(new)
+                # Any short sums thin out the combinations that a long one would have to be run on.
+                thinning = evidence if new.a.shape[-1] > _SHORT else []
+                pending = [*(self._some(each) for each in thinning if each.a.shape[-1] <= _SHORT), new]
             witness = pending.pop(0)
             self._effort -= left.cost(witness)
             left = left.fitting(witness)
             if not left.alive.size:
-                self._witnesses.remove(witness)
-                self._witnesses.insert(0, witness)
+                self._witnesses = [witness, *(each for each in self._witnesses if each is not witness)]
                 break
         return None
+
+    def _some(self, evidence: Products) -> Products:
+        return evidence.picked(self._rng.integers(evidence.results.size, size=2 * _WITNESSES))
 
     def _against(self, guess: Guess, evidence: Sequence[Products]) -> Products | None:
         for each in evidence:
@@ -106,7 +120,10 @@ class _Combinations:
         return cls(terms, sums, optional, np.ones((len(terms), len(sums), len(optional)), bool))
 
     def cost(self, witness: Products) -> float:
-        additions = len(self.sums) * 2 * (witness.a.shape[-1] + 2)
+        full, terms = arithmetic_of(self.sums[0]), witness.a.shape[-1]
+        size = min(full.block or -(-terms // full.split), terms)
+        within = size.bit_length() if full.order == "pairwise" else size / full.lanes + min(full.lanes, size)
+        additions = len(self.sums) * 2 * (within + terms / size)
         return _ROUNDING_COST * (additions + 2 * len(self.results) + len(self.terms) / 2)
 
     @np.errstate(all="ignore")
@@ -159,6 +176,10 @@ class _Combinations:
             "fma": not products,
             ROUNDED: bool(results),
         }
+
+
+def _order(guess: Guess) -> Guess:
+    return {name: guess.get(name, plain) for name, plain in IN_INDEX_ORDER.items()}
 
 
 def _knobs(site: str, rounding: Rounding) -> Guess:

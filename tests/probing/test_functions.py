@@ -49,6 +49,10 @@ HARD = {
     "a loss of low bits": "format=e2m3,fma=true,accumulator=bf16,subnormals=flush,split=4,order=pairwise",
     "a loss at some positions": "format=e2m1,rounding=toward_zero,split=2,lanes=8,"
     "block_subnormals=flush_unsigned_and_nan",
+    "blocks that pass for results": "lanes=20,rounding=up,block_subnormals=flush",
+    "a distant overflow": "format=e3m2,fma=true,accumulator=fp16,rounding=up,overflow=saturate",
+    "a loss that a saturated term causes": "format=e2m3,accumulator=e5m2,subnormals=flush,block=256,"
+    "product_rounding=up",
     "lanes that only NaN shows": "format=e3m2,accumulator=fp32,split=6,lanes=6,"
     "accumulator_subnormals=flush_unsigned_and_nan",
     "a mode that long sums show": "format=e4m3,accumulator=fp32,accumulator_rounding=up,block=200,lanes=8",
