@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from fakelowp.comparison.bound.intervals import ZERO, Array, Interval, also, between, choose, exactly
+from fakelowp.comparison.bound.intervals import ZERO, Array, Interval, also, between, choose, exactly, hull
 from fakelowp.graph import Node
 from fakelowp.graph.movement import INTEGER_OPERATORS, MOVES, PREDICATES
 
@@ -41,6 +41,20 @@ def certain(value: Value) -> Array | None:
     if not np.where(x.nan, x.empty, x.lower == x.upper).all():
         return None
     return np.where(x.nan, np.nan, x.lower)
+
+
+def settled(value: Value, dtype: np.dtype) -> Value:
+    """Integers or booleans as an array of their own type, if they are certain, so that they can index."""
+    return (
+        array.astype(dtype)
+        if isinstance(value, Interval) and (array := certain(value)) is not None
+        else value
+    )
+
+
+def either(a: Value, b: Value) -> Value:
+    is_one = not isinstance(a, Interval) and not isinstance(b, Interval) and np.array_equal(a, b)
+    return a if is_one else hull(as_interval(a), as_interval(b))
 
 
 def _call(node: Node, arrays: Sequence[Any]) -> list[Array]:

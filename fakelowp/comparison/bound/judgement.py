@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fakelowp.comparison.bound.discrete import Value, as_interval
 from fakelowp.comparison.bound.intervals import MINUS_INFINITY, PLUS_INFINITY, Array, Interval
 from fakelowp.comparison.bound.propagation import enclose
 from fakelowp.graph import Graph
@@ -48,11 +49,12 @@ def judge(
     An output that later nodes read is their input as it was observed, which judges node by node.
     """
     claimed = load_profile(profile) if isinstance(profile, str) else profile
-    intervals = enclose(graph, feeds, outputs, claimed)
-    return {name: _judged(intervals[name], outputs[name]) for name in graph.outputs if name in outputs}
+    allowed = enclose(graph, feeds, outputs, claimed)
+    return {name: _judged(allowed[name], outputs[name]) for name in graph.outputs if name in outputs}
 
 
-def _judged(x: Interval, output: Array) -> Judgement:
+def _judged(allowed: Value, output: Array) -> Judgement:
+    x = as_interval(allowed)
     lower, upper, scale = x.lower, x.upper, x.scale
     if format := format_of(output.dtype):
         stored = Rounding(format, overflow="inf" if format.specials == "ieee" else "saturate")
@@ -69,6 +71,8 @@ def _judged(x: Interval, output: Array) -> Judgement:
         got = output.astype(np.float64)
         ok = (lower <= got) & (got <= upper) | x.nan & np.isnan(got)
         ok = ok | plus & (got == np.inf) | minus & (got == -np.inf)
+        if not isinstance(allowed, Interval) and allowed.dtype.kind in "iu":  # float64 blurs large ones
+            ok = ok & (output == allowed)
     only_infinity = np.where(plus, np.inf, -np.inf)
     lower, upper = (np.where(x.empty & (plus != minus), only_infinity, end) for end in (lower, upper))
     return Judgement(lower, upper, *map(np.asarray, (x.nan, ok, conclusive)))

@@ -1,6 +1,5 @@
 """Rules for the normalisations."""
 
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -14,6 +13,7 @@ from fakelowp.comparison.bound.intervals import (
     ZERO,
     Interval,
     also,
+    between,
     exactly,
     hull,
     squared,
@@ -58,7 +58,8 @@ def _normalised(
     products = sizes * factor.most
     y = y.widened(level.unit * (3 * products + 2 * beta.most) + level.tiny * (sizes + 2))
     y = also(y, ~(products + beta.most <= level.largest), ANYTHING)
-    return claim.wide(replace(y, scale=np.maximum(y.scale, gamma.least)))
+    # Against x and the mean, which may be far larger, even a result of zeros would be conclusive.
+    return claim.wide(between(y.lower, y.upper, y.flags, np.maximum(gamma.least, beta.least)))
 
 
 @rule("BatchNormalization")

@@ -16,10 +16,20 @@ from fakelowp.comparison.bound import (  # noqa: F401 (importing a family regist
     windows,
 )
 from fakelowp.comparison.bound.claims import Claim, Precision, default_claim, profile_claim
-from fakelowp.comparison.bound.discrete import Value, as_interval, certain, evaluate, to_integers
+from fakelowp.comparison.bound.discrete import (
+    Value,
+    as_interval,
+    certain,
+    either,
+    evaluate,
+    settled,
+    to_integers,
+)
 from fakelowp.comparison.bound.intervals import ANYTHING, Array, Interval, also, exactly, hull
 from fakelowp.comparison.bound.rules import AS_ARRAYS, RULES
+from fakelowp.comparison.bound.sums import counted
 from fakelowp.comparison.bound.tables import table_range
+from fakelowp.comparison.ulps import nearest
 from fakelowp.errors import Unsupported
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.movement import MOVES
@@ -33,12 +43,13 @@ from fakelowp.reference import ReferenceEngine
 from fakelowp.reference.registry import attributes_of
 
 _MERGING = ("Add", "Sub", "Mul", "Div", "BatchNormalization", "LayerNormalization", "LayerNorm", *PRODUCTS)
+_COPY = Node("Identity", (), ())
 _FOLDING = Profile("folding", rewrites=("fold_batch_norm", "fold_scale_and_shift", "matmul_add_to_gemm"))
 
 
 def enclose(
     graph: Graph, feeds: Mapping[str, Array], observed: Mapping[str, Array], claimed: Profile | Format | None
-) -> dict[str, Interval]:
+) -> dict[str, Value]:
     """The values that each output may have, whether or not a compiler folds nodes into weights."""
     for node in graph.nodes:
         if node.domain or node.op in PREPARING:
@@ -51,7 +62,7 @@ def enclose(
     own = set(graph.nodes)
     nodes = tuple(node if node in own else replace(node, pinned="") for node in folded.nodes)
     others = _Propagation(replace(folded, nodes=nodes), feeds, claimed).run(observed)
-    return {name: hull(found[name], others[name]) for name in found}
+    return {name: either(found[name], others[name]) for name in found}
 
 
 class _Propagation:
@@ -76,26 +87,38 @@ class _Propagation:
             feeds, lambda node, name, array: self._types.update({name: (array.dtype, array.shape)})
         )
 
-    def run(self, observed: Mapping[str, Array]) -> dict[str, Interval]:
-        """The outputs' intervals. Nodes that read an observed tensor start again from its values."""
+    def run(self, observed: Mapping[str, Array]) -> dict[str, Value]:
+        """The outputs' values. Nodes that read an observed tensor start again from its values."""
         graph, values, unread = self._graph, self._values, dict(self._graph.uses)
         found = {name: self._given(name) for name in graph.outputs if name in values}
         for node in graph.nodes:
             for name, value in zip(node.outputs, self._node(node), strict=False):
                 values[name] = value
                 if name in graph.outputs:
-                    found[name] = as_interval(value)
+                    found[name] = value
                     if name in observed and unread[name] > 1 and observed[name].shape == value.shape:
-                        values[name] = _before_storing(observed[name])
+                        values[name] = self._before_storing(name, observed[name])
             for name in filter(None, node.inputs):
                 unread[name] -= 1
                 if not unread[name]:
                     del values[name]
         return found
 
-    def _given(self, name: str) -> Interval:
-        x, format = as_interval(self._values[name]), self._formats[name]
-        return self._claim(Node("Identity", (), ()), format).input.storing(x) if format else x
+    def _given(self, name: str) -> Value:
+        value, format = self._values[name], self._formats[name]
+        return self._claim(_COPY, format).input.storing(as_interval(value)) if format else value
+
+    def _before_storing(self, name: str, array: Array) -> Value:
+        """What a device may have held, and used, when it stored these values."""
+        format = format_of(array.dtype)
+        if not format:
+            return array
+        held = x = exactly(array)
+        # A converted graph's results are stored in the claimed format, and only then widened.
+        for stored in (Precision(Rounding(format)), self._claim(_COPY, self._formats[name] or format).result):
+            near = x.widened(stored.unit * x.most + stored.tiny).limited(-stored.largest, stored.largest)
+            held = also(held, nearest(x.lower, stored.rounding.format) == x.lower, near)
+        return held
 
     def _claim(self, node: Node, declared: Format) -> Claim:
         if self._walk:
@@ -127,11 +150,18 @@ class _Propagation:
         results = self._compute(node, claim, inputs) if computes else evaluate(node, inputs)
         if results is None:
             return [self._anything(name) for name in node.outputs]
+        if node.op == "Range" and formats[0]:
+            return [claim.result.storing(counted(claim, as_interval(results[0])))]
         rounds = computes or node.op not in MOVES or not any(formats)
         return [
-            claim.result.storing(as_interval(value)) if rounds and self._formats.get(name) else value
+            self._result(name, value, claim.result if rounds else None) if name else value
             for name, value in zip(node.outputs, results, strict=False)
         ]
+
+    def _result(self, name: str, value: Value, stored: Precision | None) -> Value:
+        if not self._formats[name]:
+            return settled(value, self._types[name][0])
+        return stored.storing(as_interval(value)) if stored else value
 
     def _input(self, node: Node, claim: Claim, position: int, as_stored: bool) -> Value:
         name = node.inputs[position]
@@ -162,10 +192,9 @@ class _Propagation:
                 rounding = replace(rounding, overflow="saturate")
             return Precision(rounding).storing(as_interval(value))
         dtype, _ = self._types[node.outputs[0]]
-        if not isinstance(value, Interval):
-            return value.astype(dtype)
-        whole = to_integers(value, dtype)
-        return whole if (array := certain(whole)) is None else array.astype(dtype)
+        return (
+            settled(to_integers(value, dtype), dtype) if isinstance(value, Interval) else value.astype(dtype)
+        )
 
     def _anything(self, name: str) -> Interval:
         shape = self._types[name][1] if name else ()
@@ -177,13 +206,3 @@ def _constant(array: Array, converted: Format | None) -> Value:
     if not converted or array.dtype != np.float32 or not (extreme := np.abs(array) == FP32.largest).any():
         return array
     return also(exactly(array), extreme, exactly(array).limited(-converted.largest, converted.largest))
-
-
-def _before_storing(array: Array) -> Value:
-    """What a device may have held, and used, when it stored these values."""
-    format = format_of(array.dtype)
-    if not format:
-        return array
-    x, stored = exactly(array), Precision(Rounding(format))
-    near = x.widened(stored.unit * x.most + stored.tiny).limited(-format.largest, format.largest)
-    return also(near, np.isinf(x.most), x)

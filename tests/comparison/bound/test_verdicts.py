@@ -172,6 +172,45 @@ def test_observed_intermediates_keep_a_deep_graph_conclusive():
     assert verdict_on(every, feeds, outputs) == "pass"
 
 
+@pytest.mark.parametrize("claim", [parse_format("fp16"), "fp16"])
+def test_a_converted_graph_may_go_on_from_an_output_before_its_rounding(claim):
+    feeds = {"x": np.float32([2048]), "one": np.float32([1])}
+    graph = graph_of(feeds, [("sum", "Add", "x one"), ("y", "Sub", "sum x")], ("sum", "y"))
+
+    def passes(stored, got):
+        return judge(graph, feeds, {"sum": np.float32([stored]), "y": np.float32([got])}, claim)["y"].ok.all()
+
+    assert [passes(2048, got) for got in (0, 1, 16)] == [True, True, False]
+
+
+def test_a_normalisation_that_cancels_does_not_pass_zeros():
+    x, scale, bias = half([[[1000, 1002, 998, 1001]]]), half([1]), half([0])
+    assert verdict(np.zeros_like(x), "InstanceNormalization", x, scale, bias) == "inconclusive"
+
+
+def test_a_computed_index_can_gather():
+    feeds = {"x": half([0.1, 2.3, 0.7])}
+    nodes = [("e", "Exp", "x"), ("best", "ArgMax", "e"), ("y", "Gather", "labels best")]
+    graph = graph_of(feeds, nodes, labels=half([5, 6, 7]))
+    assert [verdict_on(graph, feeds, {"y": half([got])}) for got in (6, 7)] == ["pass", "fail"]
+
+
+def test_large_integers_must_be_equal():
+    feeds = {"x": np.int64([2**60 + 1])}
+    graph = graph_of(feeds, [("y", "Add", "x x")])
+    assert [verdict_on(graph, feeds, {"y": np.int64([2**61 + n])}) for n in (2, 3)] == ["pass", "fail"]
+
+
+def test_a_range_may_add_its_step_repeatedly():
+    zero, step, one = np.float32([0, 0.1, 1])
+    added = np.cumsum([zero, *[step] * 99], dtype=np.float32)
+    assert verdict(added, "Range", zero, 10 * one, step) == "pass"
+    assert verdict(added * np.float32(1.001), "Range", zero, 10 * one, step) == "fail"
+    whole = np.arange(4096, dtype=np.float32)
+    assert verdict(whole, "Range", zero, 4096 * one, one) == "pass"
+    assert verdict(whole * np.float32(1 + 2**-23), "Range", zero, 4096 * one, one) == "fail"
+
+
 def test_a_comparison_that_could_go_either_way_allows_both_branches():
     feeds = {"x": half([2048, 4]), "one": half([1, 1]), "a": half([100, 100]), "b": half([101, 101])}
     nodes = [("sum", "Add", "x one"), ("grew", "Greater", "sum x"), ("y", "Where", "grew a b")]
