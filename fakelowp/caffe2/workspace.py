@@ -199,6 +199,8 @@ class Predictor:
     def run(self, inputs: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
         """Takes arrays by name, or in the order of the external inputs."""
         stored = self._workspace.blobs
+        if not isinstance(inputs, Mapping) and len(inputs) > len(self._net.external_input):
+            raise Error(f"{len(inputs)} inputs were given, but the net has {len(self._net.external_input)}")
         named = (
             inputs.items()
             if isinstance(inputs, Mapping)

@@ -24,9 +24,6 @@ class Interval(Protocol):
     @property
     def ok(self) -> np.ndarray: ...
 
-    @property
-    def conclusive(self) -> np.ndarray: ...
-
 
 @dataclass(frozen=True)
 class Source:

@@ -45,6 +45,7 @@ def elementwise(d):
         yield call(op, x)
     for op in "Negative IsNaN Copy Alias StopGradient EnsureCPUOutput Sqr FloatToHalf Selu Gelu".split():  # noqa: SIM905
         yield call(op, x)
+    yield call("FloatToHalf", x * 1e5, clip=1)
     for op in ("Log", "Sqrt", "Rsqrt", "Reciprocal"):
         yield call(op, d.positive())
     for op in ("LeakyRelu", "Elu", "HardSigmoid"):
@@ -103,6 +104,8 @@ def windows(d):
         yield call(op, x, kernel=3, stride=2, pad=1, count_include_pad=1)
         yield call(op, x, kernel=2, order="NHWC", legacy_pad=valid)
         yield call(op, x, kernel=3, stride=2, legacy_pad=same)
+        yield call(op, x, kernel=3, stride=2, pad=1, legacy_pad=3, count_include_pad=1)
+        yield call(op, x, kernel=2, stride=2, legacy_pad=3, count_include_pad=1, order="NHWC")
         yield call(op, x, global_pooling=1)
 
 

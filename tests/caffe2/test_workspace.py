@@ -74,6 +74,8 @@ def test_predictor():
     predictor = workspace.Predictor(init.SerializeToString(), predict)
     assert predictor.run([np.float32([1, 2])])[0].tolist() == [3, 6]
     assert workspace.Blobs() == []
+    with pytest.raises(RuntimeError, match="3 inputs were given, but the net has 2"):
+        predictor.run([np.float32([1, 2])] * 3)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +83,7 @@ def test_predictor():
     [
         (op("Fp16FCAcc32NPI X X X -> Y"), "did you mean 'Fp16FCAcc32NNPI'"),
         (op("Relu x -> Y"), "unknown blob 'x' in the inputs of Relu; did you mean 'X'"),
+        (op("BatchGather X X -> Y", match_outer=1), "match_outer=1 is not implemented"),
         (op("FC X X -> Y"), "has 2 inputs, but the operator is X W b -> Y"),
         (op("FC X X row -> Y"), r"'X' has the shape \[2, 3\].*call for \[3, 3\]"),
         (op("BatchMatMul X X -> Y"), "cannot be multiplied"),

@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 
+from fakelowp.frontends.caffe2.operators.embeddings import TABLE_SUFFIXES
 from fakelowp.strategies.sketch import Builder, Sketch, Tensor
 
 _KINDS = ("Sum", "WeightedSum", "Mean")
-_SUFFIXES = {0: "", 8: "Fused8BitRowwise", 4: "Fused4BitRowwise"}
 
 
 def _table(s: Sketch, bits: int, rows: int, width: int) -> np.ndarray:
@@ -29,7 +29,7 @@ def sparse_lengths(
     s: Sketch, kind: str | None = None, bits: int | None = None, shape: tuple[int, int] | None = None
 ) -> Tensor:
     """Draws whatever is not given. `shape` is the result's: segments by an even width."""
-    bits = s.pick("bits", tuple(_SUFFIXES)) if bits is None else bits
+    bits = s.pick("bits", tuple(TABLE_SUFFIXES)) if bits is None else bits
     kind = kind or s.pick("kind", _KINDS)
     segments, width = shape or (s.size("segments", 0, 17), s.size("width", most=130, main=True))
     width += width % 2 * (bits == 4)
@@ -56,7 +56,7 @@ BUILDERS: dict[str, Builder] = {
     "SparseLengthsReduce": sparse_lengths,
     **{
         f"SparseLengths{kind}{suffix}": partial(sparse_lengths, kind=kind, bits=bits)
-        for bits, suffix in _SUFFIXES.items()
+        for bits, suffix in TABLE_SUFFIXES.items()
         for kind in _KINDS
     },
 }

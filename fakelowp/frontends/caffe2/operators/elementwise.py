@@ -11,6 +11,7 @@ from fakelowp.errors import Error, Unsupported, unknown
 from fakelowp.frontends.caffe2.blobs import DTYPES, dtype_of
 from fakelowp.frontends.caffe2.draft import Operator, Site, plain
 from fakelowp.frontends.caffe2.schema import TensorProto
+from fakelowp.profiles.formats import FP16
 
 # Caffe2's name for each ONNX operator that it has with the same meaning.
 UNARY = {
@@ -121,6 +122,14 @@ def _cast_to(dtype: type | np.dtype, site: Site) -> None:
     site.finish("Cast", *site.inputs, to=np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
+def _to_half(site: Site) -> None:
+    (x,) = site.inputs
+    if site.arguments.integer("clip", 0):
+        limits = (site.constant("limit", side * FP16.largest, site.dtype(x)) for side in (-1, 1))
+        x = site.step("clipped", "Clip", x, *limits)
+    site.finish("Cast", x, to=OnnxTensor.FLOAT16)
+
+
 def _cast(site: Site) -> None:
     to = site.arguments.as_attributes().get("to", TensorProto.FLOAT)
     if not isinstance(to, int):
@@ -154,7 +163,7 @@ _ONE_TO_ONE: dict[str, Callable[[Site], None]] = {
     "Logit": _logit,
     "Clip": _clip,
     "Cast": _cast,
-    "FloatToHalf": partial(_cast_to, np.float16),
+    "FloatToHalf": _to_half,
     "HalfToFloat": partial(_cast_to, np.float32),
 }
 

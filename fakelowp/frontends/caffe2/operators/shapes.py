@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from fakelowp.errors import Error
+from fakelowp.errors import Error, Unsupported
 from fakelowp.frontends.caffe2.draft import Operator, Site
 
 
@@ -97,6 +97,8 @@ def _slice(site: Site) -> None:
 
 
 def _gather(default_axis: int, site: Site) -> None:
+    if site.arguments.integer("match_outer", 0):
+        raise Unsupported("match_outer=1 is not implemented")
     site.finish("Gather", *site.inputs, axis=site.axis(site.rank(site.inputs[0]), default_axis))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from fakelowp.errors import Error, Unsupported
 from fakelowp.frontends.caffe2.draft import Operator, Site
+from fakelowp.graph.windows import place_windows
 
 # By the argument legacy_pad. The fourth kind is Caffe's pooling, which rounds the output's size up.
 _PADDINGS: tuple[dict[str, Any], ...] = (
@@ -78,7 +79,23 @@ def _pool(op: str, site: Site) -> None:
     # If the net leaves it out, so does the node, because Glow assumes another value.
     if op == "AveragePool" and "count_include_pad" in site.arguments:
         attributes["count_include_pad"] = site.arguments.integer("count_include_pad", 0)
+    if attributes.get("count_include_pad") and "ceil_mode" in attributes:
+        attributes = _with_overhang_as_padding(site, kernel, **attributes)
     site.finish_in_order(op, *site.inputs, kernel_shape=kernel, **attributes)
+
+
+def _with_overhang_as_padding(
+    site: Site, kernel: tuple[int, ...], count_include_pad: int, **placement: Any
+) -> dict[str, Any]:
+    """Caffe2 counts the part of the last window that lies past the padding, and ONNX does not."""
+    shape = site.shape(site.inputs[0])
+    windows = place_windows(shape[1:-1] if site.is_channels_last() else shape[2:], kernel, **placement)
+    after = tuple(map(sum, zip(windows.after, windows.overhang, strict=True)))
+    return placement | {
+        "pads": windows.before + after,
+        "ceil_mode": 0,
+        "count_include_pad": count_include_pad,
+    }
 
 
 _RANKS = ("", "1D", "2D", "3D")
