@@ -1,5 +1,8 @@
 """Operands that are built to show one part of a device's arithmetic, and random ones to test it."""
 
+from itertools import product
+from math import isqrt
+
 import numpy as np
 
 from fakelowp.probing.devices import FLOAT32
@@ -73,6 +76,27 @@ def carried_ties(format: Format) -> Operands:
     a = np.ldexp([(1.5, 1.75, tie * half_ulp, each) for tie in (1, 3) for each in small], top)
     b = np.array([(1.5, 1, 1, 1), (-1.5, -1, -1, -1), (1.5, 1, 1, 2.0 ** max(format.min_exponent, -6))])
     return a, b.T
+
+
+def nearly_round(format: Format, accumulator: Format) -> Operands:
+    """A product or an input a hair from a value or a tie of a narrower accumulator, which hides other hairs.
+
+    In every second row, an earlier term leaves nothing but the hair.
+    """
+    tie, bits = 2 ** (accumulator.mantissa_bits + 1), format.mantissa_bits + 1
+    top = min(format.max_exponent, accumulator.max_exponent, 15) - 1
+    rows, factors = [], []
+    for head, extra, hair in product((1, 3, tie + 1, tie + 3), (1, 2), (1, -1)):
+        length = bits + extra
+        near = (head << length) >> head.bit_length()
+        divisors = np.arange(3, isqrt(near) + 2)
+        for divisor in (1, *divisors[(near + hair) % divisors == 0][:1].tolist()):
+            shift = divisor.bit_length() - 1
+            second = np.ldexp((near + hair) // divisor, top + 1 - length + shift)
+            rows += [(0, second), (-np.ldexp(near, top + 1 - length), second)]
+            factors.append((1, divisor / 2**shift))
+    b = np.unique(factors, axis=0).T
+    return np.array(rows), np.hstack([b, -b])
 
 
 def across_blocks(operands: Operands, block: int) -> Operands:

@@ -1,13 +1,13 @@
 """The formats that recorded products allow, whatever the rest of the arithmetic is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain, product, zip_longest
 
 import numpy as np
 
 from fakelowp.probing import moves
-from fakelowp.probing.evidence import Products, codes
-from fakelowp.profiles import Format, Rounding
+from fakelowp.probing.evidence import Guess, Products, arithmetic_of, codes
+from fakelowp.profiles import Format, Rounding, parse_format
 from fakelowp.profiles.formats import FP32, FP64
 from fakelowp.reference.rounding import round_to
 
@@ -49,7 +49,22 @@ def input_roundings(singles: Products) -> dict[Format, list[Rounding]]:
     return {each: list(counts[each]) for each in _in_turn(named, unnamed[:_MOST_UNNAMED])}
 
 
-def accumulators(evidence: Iterable[Products], format: Format, likely: Format) -> list[Format]:
+def likely_accumulators(guess: Guess, evidence: Sequence[Products], rng: np.random.Generator) -> list[Format]:
+    """The guess's own, and the width that gives the most results of three terms, whatever its range."""
+    own = arithmetic_of(guess).for_sums.format
+    samples = [each.sample(each.wrong(guess), rng) for each in evidence if each.a.shape[-1] == 3][-1:]
+
+    def misses(format: Format) -> float:
+        changes = moves.grid(accumulator=[format], accumulator_rounding=moves.FAMILIES["rounding"])
+        return min(
+            sum(weights @ part.wrong({**guess, **each}) for part, weights in samples) for each in changes
+        )
+
+    widths = [parse_format(f"e8m{bits}") for bits in range(FP32.mantissa_bits, 0, -1)]
+    return [own, min(widths, key=misses)] if samples else [own]
+
+
+def accumulators(evidence: Iterable[Products], format: Format, likely: Sequence[Format]) -> list[Format]:
     """Those that hold every result, the likeliest first."""
     sizes = np.unique(np.abs(np.concatenate([each.results.ravel() for each in evidence])))
     # Rounding a result, or saturating it, can take it past the accumulator's largest value.
@@ -64,7 +79,7 @@ def accumulators(evidence: Iterable[Products], format: Format, likely: Format) -
 
     named = sorted(holding(moves.NAMED), key=lambda each: (each.mantissa_bits, each.exponent_bits))
     tightest = holding(moves.with_mantissa(bits))[:_MOST_UNNAMED]
-    ordered = (*holding([likely, format]), *named, FP64, *tightest, *holding(moves.near(likely)))
+    ordered = (*holding([*likely, format]), *named, FP64, *tightest, *holding(moves.near(likely[-1])))
     return list(dict.fromkeys(ordered))
 
 

@@ -24,7 +24,7 @@ _ATTEMPTS = 4
 _SHORT, _LONG = 70, 1100
 _CACHE_BLOCK = 300  # a longer block is likely to be a library's tile, which changes with the shape
 _FIRST_GUESS = {"format": FP16, "accumulator": FP32, ROUNDED: True}
-_LAST_TIERS = (moves.general, moves.single_sites, moves.unnamed_formats, moves.formats_together)
+_LAST_TIERS = (moves.single_sites, moves.unnamed_formats, moves.formats_together)
 # Terms, and then rows and columns for each regime.
 _TO_LEARN_FROM = ((2, 6, 3), (5, 6, 3), (19, 4, 2))
 _TO_TEST_ON = ((1, 3, 2), (3, 5, 3), (8, 5, 3), (33, 4, 2), (130, 3, 2), (1030, 2, 1))
@@ -63,7 +63,9 @@ def learn_product(
             search.add(*_directed(device, guess))
         guess = search.fit(guess, _tiers(order))
         if search.misses(guess, 0):
-            guess = sieve.fit(guess, order.changes, search.evidence) or search.fit(guess, _LAST_TIERS)
+            guess = sieve.fit(guess, order.changes, search.evidence) or search.fit(
+                guess, [*_tiers(order), *_LAST_TIERS]
+            )
         if attempt < _ATTEMPTS and _ranges(formats) != _ranges(_formats(guess)):
             continue
         if may_be_accumulators:
@@ -106,10 +108,11 @@ def _formats(guess: Guess) -> tuple[Format, Format]:
     return guess["format"], arithmetic_of(guess).for_sums.format
 
 
-def _ranges(formats: tuple[Format, ...]) -> tuple[Format, set[int]]:
+def _ranges(formats: tuple[Format, ...]) -> tuple[Format, set[int], int]:
     """What directed inputs depend on. They cover the format's own range, and fp32's is the widest."""
     own = {formats[0].min_exponent, FP32.min_exponent}
-    return formats[0], {max(formats[1].min_exponent, FP32.min_exponent)} - own
+    bottom = max(formats[1].min_exponent, FP32.min_exponent)
+    return formats[0], {bottom} - own, min(each.mantissa_bits for each in formats)
 
 
 def _directed(device: Device, guess: Guess) -> Iterator[Products]:
@@ -122,6 +125,8 @@ def _directed(device: Device, guess: Guess) -> Iterator[Products]:
         yield Products.measured(
             device, *(experiments.across_blocks(each, guess["block"]) for each in highest)
         )
+    if formats[1].mantissa_bits < formats[0].mantissa_bits:
+        yield Products.measured(device, experiments.nearly_round(*formats))
     joining = (experiments.barely_normal(formats[0], each) for each in formats)
     yield Products.measured(device, *(experiments.across_blocks(each, guess["block"]) for each in joining))
 
@@ -142,7 +147,7 @@ def _tiers(order: OrderFound) -> list[Tier]:
         """A lane or a block rounds its first product, which can pass for `fma=false`."""
         return ({**change, "fma": fma} for change in order.changes for fma in (True, False))
 
-    return [likely, moves.least_exponent, moves.tensor_core_pairs, moves.single_sites, orders_with_products]
+    return [likely, moves.least_exponent, moves.tensor_core_pairs, orders_with_products]
 
 
 def _tested(device: Device, guess: Guess, rng: np.random.Generator) -> tuple[Trial, list[Products]]:

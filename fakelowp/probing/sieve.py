@@ -61,8 +61,8 @@ class Sieve:
     ) -> Iterator[tuple[Format, Format, Guess]]:
         own = _order(guess)
         plain = [each for each in (own, *(o for o in orders if o != own)) if not each["alignment_bits"]]
-        likely, ranked = arithmetic_of(guess).for_sums.format, []
-        for i, format in enumerate(self._inputs):
+        likely, ranked = formats.likely_accumulators(guess, evidence, self._rng), []
+        for i, format in enumerate(sorted(self._inputs, key=lambda each: each != guess["format"])):
             for (j, accumulator), (k, order) in product(
                 enumerate(formats.accumulators(evidence, format, likely)), enumerate(plain[:_MOST_ORDERS])
             ):

@@ -89,6 +89,12 @@ def test_a_tensor_core_is_recovered(hidden, rounded):
     assert not missed_regimes(hidden, found, rounded)
 
 
+def test_a_tie_in_a_product_is_seen_behind_a_narrower_accumulator():
+    hidden = "fp16,format=fp32,accumulator=fp16,rounding=nearest_away,accumulator_rounding=toward_zero"
+    found = fakelowp.probe(as_function(hidden, False))
+    assert found.arithmetic("MatMul").for_products.mode == "nearest_away"
+
+
 def half_loop(a, b):
     """Written without fakelowp, and returns float16."""
     a, b = a.astype(np.float16), b.astype(np.float16)
