@@ -29,6 +29,13 @@ def single_products(rng: np.random.Generator) -> Operands:
     return a[:, None], b[None]
 
 
+def close_factors(rng: np.random.Generator) -> Operands:
+    """Values that differ in one bit, and enough factors for some to carry that bit into a narrow result."""
+    firsts = 1 + rng.random((12, 1))
+    a = firsts + np.append(2.0 ** -np.arange(2, 24), 0)
+    return a.reshape(-1, 1), 0.5 + rng.random((1, 128))
+
+
 def ladders(format: Format, accumulator: Format) -> list[Operands]:
     """A power of two, a term 0 to 60 bits below it, and in half of the rows the first term negated.
 
@@ -133,11 +140,15 @@ def every_regime(rng: np.random.Generator, format: Format, terms: int, rows: int
 
 
 def giants_and_dust(
-    rng: np.random.Generator, format: Format, shape: tuple[int, ...], terms: int
+    rng: np.random.Generator, format: Format, shape: tuple[int, ...], terms: int, fine: bool = False
 ) -> np.ndarray:
-    """About two equal giants in each `terms` values. Where they cancel, the rest shows the order of a sum."""
+    """About two equal giants in each `terms` values. Where they cancel, the rest shows the order of a sum.
+
+    If all of the rest is `fine`, even a rounded result shows what a wide accumulator lost of it.
+    """
     top = min(format.max_exponent - 2, 12)
-    depths = rng.integers(4, min(max(top - format.min_exponent, 4), 26) + 1, shape)
+    deepest = min(max(top - format.min_exponent, 4), 26)
+    depths = rng.integers(max(deepest - 6, 4) if fine else 4, deepest + 1, shape)
     dust = np.ldexp(1 + rng.random(shape), top - depths)
     return signs(rng, shape) * np.where(rng.random(shape) < min(2 / terms, 0.5), 2.0**top, dust)
 

@@ -1,6 +1,6 @@
 """The formats that recorded products allow, whatever the rest of the arithmetic is."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, product, zip_longest
 
 import numpy as np
@@ -21,23 +21,15 @@ def roundings(format: Format) -> list[Rounding]:
     return [Rounding(format, *each) for each in product(*moves.FAMILIES.values())]
 
 
-def input_roundings(singles: Products) -> dict[Format, list[Rounding]]:
-    """The likeliest format comes first.
+def input_roundings(singles: Products, close: Products) -> dict[Format, list[Rounding]]:
+    """From `single_products` and `close_factors`. The likeliest format comes first.
 
     Values that round to the same input must give the same row of products. That rules out a rounding
     that is too coarse, and the coarsest one left explains the most.
     """
-    given = singles.a[0, :, 0]
-    rows = np.unique(codes(singles.results[0]), axis=0, return_inverse=True)[1].ravel()
-
-    def cells(rounding: Rounding, among: np.ndarray | slice = slice(None)) -> int:
-        """How many inputs are left, or 0 if two that differ in their products become one."""
-        _, first, cell = np.unique(codes(round_to(given[among], rounding)), True, True)
-        return len(first) * np.array_equal(rows[among][first][cell], rows[among])
-
-    near_one = (np.abs(given) >= 1) & (np.abs(given) < 4)
+    cells, close_cells = _cell_counter(singles), _cell_counter(close)
     widths = product(range(1, FP32.mantissa_bits), moves.FAMILIES["rounding"])
-    fitting = (bits for bits, mode in widths if cells(Rounding(Format("", 8, bits), mode), near_one))
+    fitting = (bits for bits, mode in widths if close_cells(Rounding(Format("", 8, bits), mode)))
     bits = next(fitting, FP32.mantissa_bits)
     formats = [each for each in moves.NAMED if each.mantissa_bits >= bits] + [*moves.with_mantissa(bits)]
     counts = {
@@ -47,6 +39,18 @@ def input_roundings(singles: Products) -> dict[Format, list[Rounding]]:
     ranked = sorted(filter(counts.get, counts), key=lambda each: min(counts[each].values()))
     named, unnamed = ([each for each in ranked if (each in moves.NAMED) == kind] for kind in (True, False))
     return {each: list(counts[each]) for each in _in_turn(named, unnamed[:_MOST_UNNAMED])}
+
+
+def _cell_counter(products: Products) -> Callable[[Rounding], int]:
+    """Counts the inputs that a rounding leaves apart, or gives 0 if it merges two whose products differ."""
+    given = products.a[0, :, 0]
+    rows = np.unique(codes(products.results[0]), axis=0, return_inverse=True)[1].ravel()
+
+    def count(rounding: Rounding) -> int:
+        _, first, cell = np.unique(codes(round_to(given, rounding)), return_index=True, return_inverse=True)
+        return len(first) if np.array_equal(rows[first][cell], rows) else 0
+
+    return count
 
 
 def likely_accumulators(guess: Guess, evidence: Sequence[Products], rng: np.random.Generator) -> list[Format]:
@@ -78,7 +82,8 @@ def accumulators(evidence: Iterable[Products], format: Format, likely: Sequence[
         return [each for each in formats if np.array_equal(round_to(sizes, Rounding(each)), sizes)]
 
     named = sorted(holding(moves.NAMED), key=lambda each: (each.mantissa_bits, each.exponent_bits))
-    tightest = holding(moves.with_mantissa(bits))[:_MOST_UNNAMED]
+    # The widest range comes first, since only a long sum could refute a narrower one.
+    tightest = holding([parse_format(f"e8m{bits}"), *moves.with_mantissa(bits)])[:_MOST_UNNAMED]
     ordered = (*holding([*likely, format]), *named, FP64, *tightest, *holding(moves.near(likely[-1])))
     return list(dict.fromkeys(ordered))
 

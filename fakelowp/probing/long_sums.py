@@ -4,7 +4,7 @@ Only many large terms together outgrow such an accumulator. Plateaus leave a few
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from fakelowp.profiles.formats import FP32, FP64
 
 _TERMS, _EXACT_TERMS = (330, 700, 1500), 3
 _ROWS, _COLUMNS = 24, 8
-_MOST_LANES, _MOST_ACCUMULATORS, _MOST_GUESSES = 32, 4, 2000
+_MOST_LANES, _MOST_ACCUMULATORS, _MOST_GUESSES = 32, 4, 3000
 
 
 class _Emulated(Products):
@@ -58,11 +58,16 @@ def _guesses(
     orders = orders[(orders["lanes"] <= _MOST_LANES) & (orders["kind"] < trees.CORE)]
     starts = filter(None, (_with_accumulator(guess, each, short) for each in plateaus.accumulators()))
     for start in islice(starts, _MOST_ACCUMULATORS):
-        if order.terms:  # NaN has shown most of the order
-            yield from ({**start, **each} for each in order.changes)
-            continue
-        for some in plateaus.blocks(arithmetic_of(start).for_sums, orders):
-            yield from ({**start, **each} for each in trees.as_changes(some))
+        accumulator = arithmetic_of(start).for_sums
+        reachable = accumulator.format.largest < _TERMS[-1] * guess["format"].largest
+        overflows = dict.fromkeys([accumulator.overflow, *moves.FAMILIES["overflow"] * reachable])
+        # If NaN has shown anything, it is most of the order.
+        groups = (
+            [order.changes] if order.terms else map(trees.as_changes, plateaus.blocks(accumulator, orders))
+        )
+        for changes in groups:
+            for change, overflow in product(changes, overflows):
+                yield {**start, **change, "accumulator_overflow": overflow}
 
 
 def _with_accumulator(guess: Guess, accumulator: Rounding, short: Search) -> Guess | None:

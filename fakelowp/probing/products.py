@@ -35,7 +35,7 @@ def outline(device: Device, rng: np.random.Generator) -> tuple[Search[Products],
     if not np.array_equal(device(np.eye(2)[::-1], np.array([[1, 0], [-2, 1]])), [[-2, 1], [1, 0]]):
         raise Error("it does not multiply matrices: even a product of small whole numbers is wrong")
     singles = Products.measured(device, experiments.single_products(rng))
-    search, sieve = Search(rng, _EFFORT, [singles]), Sieve(singles, rng, _SIEVE_EFFORT)
+    search, sieve = Search(rng, _EFFORT, [singles]), Sieve(device, singles, rng, _SIEVE_EFFORT)
     guess = search.fit(_FIRST_GUESS, (moves.general, moves.formats_together))
     if search.misses(guess):
         # A block of one term has every step that any other order has.

@@ -11,7 +11,8 @@ from itertools import product
 
 import numpy as np
 
-from fakelowp.probing import formats, moves
+from fakelowp.probing import experiments, formats, moves
+from fakelowp.probing.devices import Device
 from fakelowp.probing.evidence import ROUNDED, Guess, Products, arithmetic_of, codes, for_terms
 from fakelowp.probing.trees import IN_INDEX_ORDER
 from fakelowp.profiles import Format, Rounding
@@ -28,19 +29,21 @@ _ROUNDING_COST = 0.05  # in the units of `Evidence.cost`
 class Sieve:
     """`singles` are sums of one term. `effort` limits all of its work together."""
 
-    def __init__(self, singles: Products, rng: np.random.Generator, effort: float) -> None:
-        self._singles, self._rng, self._effort = singles, rng, effort
+    def __init__(self, device: Device, singles: Products, rng: np.random.Generator, effort: float) -> None:
+        self._device, self._singles, self._rng, self._effort = device, singles, rng, effort
         # Results that refuted an earlier guess are likely to refute the next.
         self._witnesses: list[Products] = []
 
     @cached_property
     def _inputs(self) -> dict[Format, list[Rounding]]:
-        return formats.input_roundings(self._singles)
+        close = Products.measured(self._device, experiments.close_factors(self._rng))
+        return formats.input_roundings(self._singles, close)
 
     def fit(self, guess: Guess, orders: Sequence[Guess], evidence: Sequence[Products]) -> Guess | None:
         """A guess that gives every result, if one is found. Those like `guess` are tried first."""
+        spared = self._effort / 3  # for evidence that is still to come
         for format, accumulator, order in self._outlines(guess, orders, evidence):
-            if self._effort < 0:
+            if self._effort < spared:
                 break
             left = _Combinations.of(self._inputs[format], accumulator, order)
             if found := self._sifted(left, evidence):
@@ -76,11 +79,13 @@ class Sieve:
                 guess = left.plainest()
                 if not (new := self._against(guess, evidence)):
                     return guess
-                self._witnesses.append(new)
                 # Any short sums thin out the combinations that a long one would have to be run on.
                 thinning = evidence if new.a.shape[-1] > _SHORT else []
                 pending = [*(self._some(each) for each in thinning if each.a.shape[-1] <= _SHORT), new]
+                self._witnesses += pending
             witness = pending.pop(0)
+            if witness.a.shape[-1] > _SHORT:
+                left = left.with_few_flushes()
             self._effort -= left.cost(witness)
             left = left.fitting(witness)
             if not left.alive.size:
@@ -161,6 +166,13 @@ class _Combinations:
             [self.results[each] for each in k],
             alive[i][:, j][..., k],
         )
+
+    def with_few_flushes(self) -> "_Combinations":
+        """Where short sums leave flushing open, a long one adds only the NaN of an overflow to flush."""
+        sites, of_nan = ("accumulator_subnormals", "block_subnormals"), moves.FAMILIES["subnormals"][-1]
+        plainest = self.plainest()
+        kept = [all(each[site] in (plainest[site], of_nan) for site in sites) for each in self.sums]
+        return self._only(self.alive & np.array(kept)[:, None])
 
     def plainest(self) -> Guess:
         """Of those with the fewest roundings, one with the most defaults."""

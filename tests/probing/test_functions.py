@@ -7,7 +7,11 @@ import pytest
 
 import fakelowp
 from fakelowp.probing import investigate
-from fakelowp.profiles import load_profile
+from fakelowp.probing.devices import Device
+from fakelowp.probing.evidence import Products
+from fakelowp.probing.experiments import close_factors, single_products
+from fakelowp.probing.formats import input_roundings
+from fakelowp.profiles import load_profile, parse_format
 from fakelowp.profiles.loading import split_options
 from tests.probing.hidden import as_function, missed_regimes, random_profile
 
@@ -53,6 +57,9 @@ HARD = {
     "a distant overflow": "format=e3m2,fma=true,accumulator=fp16,rounding=up,overflow=saturate",
     "a loss that a saturated term causes": "format=e2m3,accumulator=e5m2,subnormals=flush,block=256,"
     "product_rounding=up",
+    "a distant overflow in short blocks": "format=e4m3,accumulator=fp16,block=2",
+    "long sums that saturate": "format=e2m1,accumulator=e4m3,overflow=saturate,split=15,lanes=8,"
+    "product_subnormals=flush",
     "lanes that only NaN shows": "format=e3m2,accumulator=fp32,split=6,lanes=6,"
     "accumulator_subnormals=flush_unsigned_and_nan",
     "a mode that long sums show": "format=e4m3,accumulator=fp32,accumulator_rounding=up,block=200,lanes=8",
@@ -93,6 +100,12 @@ def test_a_tie_in_a_product_is_seen_behind_a_narrower_accumulator():
     hidden = "fp16,format=fp32,accumulator=fp16,rounding=nearest_away,accumulator_rounding=toward_zero"
     found = fakelowp.probe(as_function(hidden, False))
     assert found.arithmetic("MatMul").for_products.mode == "nearest_away"
+
+
+def test_the_width_of_inputs_is_seen_behind_a_far_narrower_accumulator():
+    device, rng = Device(as_function("fp16,format=e6m9,accumulator=e5m2", True)), np.random.default_rng(0)
+    singles, close = (Products.measured(device, each(rng)) for each in (single_products, close_factors))
+    assert parse_format("e6m9") in input_roundings(singles, close)
 
 
 def half_loop(a, b):
