@@ -126,7 +126,9 @@ def _guarded(
         inexact = (nearly - addend).differs(term) | (nearly - term).differs(addend)
         return emitter.branch((doubtful & inexact).any(), slowly, lambda: [rounded], rare=True)
 
-    careful = unless_exact if len(operands) == 3 and product_is_exact(*operands[:2]) else slowly
+    # Rounding down gives an exact zero another sign than float32 does.
+    can_tell = len(operands) == 3 and product_is_exact(*operands[:2]) and rounding.mode != "down"
+    careful = unless_exact if can_tell else slowly
     (result,) = emitter.branch(doubtful.any(), careful, lambda: [rounded], rare=True)
     return result.known(rounded.format)
 
