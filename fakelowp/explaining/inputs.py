@@ -14,6 +14,8 @@ from fakelowp.profiles.formats import format_of
 from fakelowp.strategies.values import Role, draw_values
 
 _NEARBY = "nearby"  # the failing case, disturbed: where a story that fits it by luck is likeliest to break
+_SCALED = "scaled"  # the failing case, smaller each time, which shows where the fault sets in
+_SCALE_STEP = 0.6
 # Devices differ on NaN and infinity in ways that no profile describes, so none are drawn.
 _REGIMES = (
     *("ordinary", "subnormal", _NEARBY, "near_overflow", "ties", _NEARBY),
@@ -52,13 +54,17 @@ def fresh_inputs(
     inputs, originals = _varied(graph, feeds), _varied(graph, graph.constants)
     constants = originals
     rng = np.random.default_rng(seed)
-    names = list(inputs)
-    for number, regime in enumerate(cycle(_REGIMES if inputs or constants else ())):
+    names, scale = list(inputs), 1.0
+    for number, regime in enumerate(cycle((*_REGIMES, _SCALED) if inputs or constants else ())):
         if constants and number and number % _RUNS_OF_ONE_COMPILATION == 0:
             for_weights = rng.choice([*_REGIMES, *["ordinary", _NEARBY] * 3])
             constants = _drawn(originals, rng, for_weights, format, leading="")
         leading = names[rng.integers(len(names)) if rng.random() < 0.5 else 0] if names else ""
-        yield _drawn(inputs, rng, regime, format, leading), constants
+        if regime == _SCALED:
+            scale *= _SCALE_STEP
+            yield {name: _scaled(array, scale) for name, array in inputs.items()}, constants
+        else:
+            yield _drawn(inputs, rng, regime, format, leading), constants
 
 
 def with_constants(graph: Graph, tensors: Mapping[str, np.ndarray]) -> Graph:
@@ -85,6 +91,11 @@ def _like(
     # A variance or the argument of a logarithm would otherwise give little but NaN.
     keeps_sign = not np.signbit(original).any() and rng.random() < 0.5
     return np.asarray(np.abs(values)) if keeps_sign else values
+
+
+def _scaled(original: np.ndarray, scale: float) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.asarray(original.astype(np.float64) * scale).astype(original.dtype)
 
 
 def _disturbed(original: np.ndarray, rng: np.random.Generator, format: Format) -> np.ndarray:

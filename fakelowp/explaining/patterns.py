@@ -67,7 +67,8 @@ def _regularities(got: np.ndarray, right: np.ndarray, format: Format) -> Iterato
     if not found:
         others = [bool(run.any()) for run in differs[1:]]
         elsewhere = f", and on {sum(others)} of {len(others)} unlike inputs" if len(others) else ""
-        found = [f"is wrong in {differs[0].sum():,} of {differs[0].size:,} scattered elements{elsewhere}"]
+        scattered = f"{differs[0].sum():,} of {differs[0].size:,} scattered elements"
+        found = [f"is wrong in {'every element' if differs[0].all() else scattered}{elsewhere}"]
     yield from found
 
 

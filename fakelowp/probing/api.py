@@ -10,7 +10,7 @@ import numpy as np
 
 from fakelowp.backends import Backend, load_backend
 from fakelowp.errors import Error
-from fakelowp.files import write_file
+from fakelowp.files import user_path, write_file
 from fakelowp.probing.devices import Device
 from fakelowp.probing.evidence import ROUNDED, knobs_of
 from fakelowp.probing.products import learn_product
@@ -39,7 +39,7 @@ def profile_path(given: str | PathLike[str]) -> Path:
     """Refuses a name that could not be used, before the probe has taken its time."""
     if not isinstance(given, str | PathLike) or Path(given).suffix.lower() != ".toml":
         raise Error(f"the name of a profile's file must end in .toml, and {str(given)!r} does not")
-    path = Path(given).expanduser()
+    path = user_path(given)
     if path.is_dir():
         raise Error(f"cannot write {path}: it is a folder")
     return path
