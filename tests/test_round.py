@@ -171,3 +171,9 @@ def test_memory_is_not_reused_while_a_view_of_a_result_lives():
     for _ in range(6):
         fakelowp.round(np.full(2**18, 2, np.float32), "fp16")
     assert (view == 1).all()
+
+
+def test_a_bad_thread_count_is_refused_however_small_the_work(monkeypatch):
+    monkeypatch.setenv("FAKELOWP_THREADS", "many")
+    with pytest.raises(fakelowp.Error, match="FAKELOWP_THREADS"):
+        fakelowp.round(1.0, "fp16")

@@ -30,8 +30,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def in_parallel(work: Callable[[int, int], None], count: int, cost: int) -> None:
-    worthwhile = min(count, count * cost // _WORTH_A_THREAD)
-    threads = min(thread_count(), worthwhile) if worthwhile > 1 else 1
+    threads = min(thread_count(), count, count * cost // _WORTH_A_THREAD)
     if threads <= 1:
         if count:
             work(0, count)
