@@ -18,22 +18,36 @@ class Plan(NamedTuple):
     axes: Shape  # each axis as its size and every operand's stride, innermost first
     scattered: Shape  # the operands that have gaps along the innermost axis, and must be compacted
 
-    def compacted(self, array: np.ndarray) -> np.ndarray:
-        array = array.reshape((1,) * (len(self.order) - array.ndim) + array.shape)
-        return np.ascontiguousarray(array.transpose(self.order)).transpose(self.inverse)
+
+def plan_pass(arrays: list[np.ndarray], shape: Shape, keep_layout: bool) -> tuple[Plan, list[np.ndarray]]:
+    """The plan, and the arrays that it is for, among which are compact copies of scattered ones."""
+    plan = _plan(_layouts(arrays), shape, keep_layout)
+    if not plan.scattered:
+        return plan, arrays
+    arrays = [_compacted(array, plan) if i in plan.scattered else array for i, array in enumerate(arrays)]
+    return _plan_in_order(_layouts(arrays), shape, plan.order), arrays
+
+
+def _layouts(arrays: list[np.ndarray]) -> tuple[Layout, ...]:
+    return tuple([(array.shape, array.strides, array.itemsize) for array in arrays])
+
+
+def _compacted(array: np.ndarray, plan: Plan) -> np.ndarray:
+    array = array.reshape((1,) * (len(plan.order) - array.ndim) + array.shape)
+    return np.ascontiguousarray(array.transpose(plan.order)).transpose(plan.inverse)
 
 
 @lru_cache(maxsize=1024)
-def plan_pass(layouts: tuple[Layout, ...], shape: Shape, keep_layout: bool) -> Plan:
+def _plan(layouts: tuple[Layout, ...], shape: Shape, keep_layout: bool) -> Plan:
     """Follows the memory order of the first full-size operand, or else C order."""
     order = list(range(len(shape)))
     model = next((strides for own, strides, _ in layouts if own == shape and all(strides)), None)
     if keep_layout and model:
         order.sort(key=lambda axis: -abs(model[axis]))
-    return plan_in_order(layouts, shape, tuple(order))
+    return _plan_in_order(layouts, shape, tuple(order))
 
 
-def plan_in_order(layouts: tuple[Layout, ...], shape: Shape, order: Shape) -> Plan:
+def _plan_in_order(layouts: tuple[Layout, ...], shape: Shape, order: Shape) -> Plan:
     """Merges neighbouring axes where every operand allows it."""
     axes: list[list[int]] = []
     for axis in reversed(order):

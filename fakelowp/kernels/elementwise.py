@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from fakelowp.kernels.broadcasting import plan_in_order, plan_pass
+from fakelowp.kernels.broadcasting import plan_pass
 from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.emitter import Emitter, Value, Values
 from fakelowp.kernels.jit import launch
@@ -29,13 +29,7 @@ def run_elementwise(
     """The result is laid out like the first full-size operand, or in C order if there is a `seed`."""
     streamed = [array for array, dtype in zip(arrays, dtypes, strict=True) if dtype != TABLE]
     tables = [array for array, dtype in zip(arrays, dtypes, strict=True) if dtype == TABLE]
-    layouts = tuple([(array.shape, array.strides, array.itemsize) for array in streamed])
-    plan = plan_pass(layouts, shape, keep_layout=seed is None)
-    if plan.scattered:
-        for position in plan.scattered:
-            streamed[position] = plan.compacted(streamed[position])
-        layouts = tuple([(array.shape, array.strides, array.itemsize) for array in streamed])
-        plan = plan_in_order(layouts, shape, plan.order)
+    plan, streamed = plan_pass(streamed, shape, keep_layout=seed is None)
     result = aligned_empty(plan.shape, result_dtype).transpose(plan.inverse)
     is_large = result.nbytes >= _UNCACHED_BYTES
     arguments = [seed or 0, result, is_large, plan.axis_count, *tables, *streamed, *plan.axes]
@@ -102,10 +96,8 @@ def _generate(e: Emitter, program: Program, dtypes: tuple[str, ...], result_dtyp
             addresses[i] = stride.equals(0).select(buffers[i], address)
         bypasses_cache = (is_large > 0) & (first % e.width).equals(0)
         for count in (_UNROLLED, 1) if len(program) <= _SHORT_PROGRAM else (1,):
-            left_over, body = (
-                (last - first) % (count * e.width),
-                partial(whole_vectors, count, bypasses_cache),
-            )
+            left_over = (last - first) % (count * e.width)
+            body = partial(whole_vectors, count, bypasses_cache)
             addresses = e.loop(first, last - left_over, body, addresses, step=count * e.width)
             first = last - left_over
         e.branch(left_over > 0, lambda: e.store(*compute(first, addresses, left_over), left_over))

@@ -271,10 +271,7 @@ class Emitter:
             for block, function in zip(blocks, (then, otherwise), strict=True):
                 with block:
                     arms.append((function() or (), builder.block))
-        results = [
-            Value(self, builder.phi(one.ir.type), one.format if one.format == other.format else None)
-            for one, other in zip(arms[0][0], arms[1][0], strict=True)
-        ]
+        results = [Value(self, builder.phi(value.ir.type)) for value in arms[0][0]]
         for values, block in arms:
             for result, value in zip(results, values, strict=True):
                 result.ir.add_incoming(value.ir, block)

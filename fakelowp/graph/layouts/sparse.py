@@ -31,8 +31,7 @@ def check_segments(
         raise Error(f"the lengths must lie between 0 and the number of indices, {indices.size}")
     if lengths.sum() != indices.size:
         raise Error(f"the lengths add up to {lengths.sum()}, but there are {indices.size} indices")
-    # As an unsigned number, a negative index is too large.
-    if indices.size and indices.astype(np.int64, copy=False).view(np.uint64).max() >= table[0]:
+    if indices.size and not 0 <= indices.min() <= indices.max() < table[0]:
         wrong = indices[(indices < 0) | (indices >= table[0])][0]
         raise Error(f"index {wrong} is out of range for a table of {table[0]} rows")
 
