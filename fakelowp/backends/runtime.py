@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,23 @@ from fakelowp.profiles.formats import format_of
 # Axes, sizes and limits are this small, and a runtime may need their values to accept a node.
 _SMALL = 64
 _REMEMBERED_ANSWERS = 4096
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """The ways of computing below a graph's types that a runtime is allowed. GPUs take some by default."""
+
+    tf32: bool = False  # fp32 products read TF32
+    bf16_products: bool = False  # fp32 products on a CPU read bf16
+    reduced_reduction: bool = False  # partial sums of fp16 and bf16 products are added in those types
+    fp16_accumulation: bool = False  # fp16 products accumulate in fp16 throughout
+
+    @classmethod
+    def parse(cls, **options: str) -> "Shortcuts":
+        for key, text in options.items():
+            if text.lower() not in ("true", "false", "1", "0"):
+                raise Error(f"{key} must be true or false, not {text!r}")
+        return cls(**{key: text.lower() in ("true", "1") for key, text in options.items()})
 
 
 class Runtime(ABC):

@@ -3,13 +3,15 @@
 import ctypes
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx
 
 from fakelowp.backends.compilers.base import Compiler, Executable, trains
+from fakelowp.backends.runtime import Shortcuts
 from fakelowp.errors import Error, unknown
 from fakelowp.graph import Graph, Node
 
@@ -20,6 +22,8 @@ import onnxruntime
 
 _SUFFIX = "ExecutionProvider"
 _CPU = f"CPU{_SUFFIX}"
+_CUDA = f"CUDA{_SUFFIX}"
+_BF16_PRODUCTS = "mlas.enable_gemm_fastmath_arm64_bfloat16"
 _FATAL_ONLY = 4  # errors arrive as exceptions
 
 
@@ -31,11 +35,38 @@ class OnnxRuntime(Compiler):
         r"|fallback to CPU EP has been explicitly disabled|official support for domain"
     )
 
-    def __init__(self, provider: str = "CPU") -> None:
+    def __init__(
+        self,
+        provider: str = "CPU",
+        tf32: str = "false",
+        bf16_products: str = "false",
+        reduced_reduction: str = "false",
+        fp16_accumulation: str = "false",
+    ) -> None:
         super().__init__("onnxruntime")
+        shortcuts = Shortcuts.parse(
+            tf32=tf32,
+            bf16_products=bf16_products,
+            reduced_reduction=reduced_reduction,
+            fp16_accumulation=fp16_accumulation,
+        )
         onnxruntime.disable_telemetry_events()
         self._provider = _provider_named(provider)
         self.versions = {"onnxruntime": onnxruntime.__version__, "provider": self._provider}
+        self._config = {_BF16_PRODUCTS: str(int(shortcuts.bf16_products))}
+        self._provider_options, self._environment = {}, {}
+        if self._provider == _CUDA:
+            self._provider_options["use_tf32"] = str(int(shortcuts.tf32))
+            # Bit 0 accumulates in fp16, and bit 1 forbids reductions in fp16.
+            bits = 1 if shortcuts.fp16_accumulation else 0 if shortcuts.reduced_reduction else 2
+            self._environment["ORT_CUDA_GEMM_OPTIONS"] = str(bits)
+        elif shortcuts.tf32 or shortcuts.reduced_reduction or shortcuts.fp16_accumulation:
+            raise Error(f"tf32, reduced_reduction and fp16_accumulation need provider=CUDA, not {provider}")
+        elif self._provider == _CPU:
+            self.versions["use_tf32"] = "0"
+        else:
+            self.versions["precision"] = "the provider's defaults"
+        self.versions |= self._config | self._provider_options | self._environment
 
     def _knows(self, node: Node, graph: Graph) -> bool:
         return node.domain == "com.microsoft" or super()._knows(node, graph)
@@ -54,12 +85,17 @@ class OnnxRuntime(Compiler):
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        for key, value in self._config.items():
+            options.add_session_config_entry(key, value)
         if threads := os.environ.get("FAKELOWP_THREADS", "").strip():
             options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
         if self._provider != _CPU:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=[self._provider], enable_fallback=False
+            model.SerializeToString(),
+            options,
+            providers=[(self._provider, self._provider_options)],
+            enable_fallback=False,
         )
         if session.get_providers()[0] != self._provider:
             raise Error(f"ONNX Runtime could not start {self._provider}; check its drivers and libraries")
@@ -67,9 +103,22 @@ class OnnxRuntime(Compiler):
 
         def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
             values = dict(zip(names, map(_to_value, arrays), strict=True))
-            return list(map(_to_array, session.run_with_ort_values(None, values)))
+            with _environment(self._environment):
+                return list(map(_to_array, session.run_with_ort_values(None, values)))
 
         return run
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    saved = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(saved)
 
 
 def _provider_named(text: str) -> str:

@@ -13,8 +13,9 @@ from fakelowp.backends.protocol import Program
 from fakelowp.backends.pytorch.layers import LAYERS
 from fakelowp.backends.pytorch.moves import MOVES
 from fakelowp.backends.pytorch.pointwise import POINTWISE
+from fakelowp.backends.pytorch.precision import Precision
 from fakelowp.backends.pytorch.tensors import to_array, to_tensor
-from fakelowp.backends.runtime import Runtime, declared_feeds, differentiable
+from fakelowp.backends.runtime import Runtime, Shortcuts, declared_feeds, differentiable
 from fakelowp.errors import BackendFailure, Error, Unsupported
 from fakelowp.graph import Graph, Node, Tensors
 
@@ -25,14 +26,31 @@ _OPERATORS = POINTWISE | LAYERS | MOVES
 class Torch(Runtime):
     refusal = re.compile(r"(?i)not implemented|not supported|unsupported|only supports?")
 
-    def __init__(self, device: str = "cpu") -> None:
+    def __init__(
+        self,
+        device: str = "cpu",
+        tf32: str = "false",
+        bf16_products: str = "false",
+        reduced_reduction: str = "false",
+        fp16_accumulation: str = "false",
+    ) -> None:
         super().__init__("torch")
+        shortcuts = Shortcuts.parse(
+            tf32=tf32,
+            bf16_products=bf16_products,
+            reduced_reduction=reduced_reduction,
+            fp16_accumulation=fp16_accumulation,
+        )
+        self._precision = Precision(shortcuts)
         try:
             self._device = torch.device(device.lower())
             torch.zeros(1, device=self._device).cpu()
         except (RuntimeError, AssertionError, ImportError) as error:
             raise Error(f"torch cannot use device={device}: {str(error).splitlines()[0]:.200}") from None
         self.versions = {"torch": str(torch.__version__), "device": str(self._device)}
+        if self._device.type == "cuda":
+            self.versions["gpu"] = torch.cuda.get_device_name(self._device)
+        self.versions |= self._precision.record()
 
     def _knows(self, node: Node, graph: Graph) -> bool:
         if node.domain or node.op not in _OPERATORS:
@@ -48,7 +66,7 @@ class Torch(Runtime):
         constants = self._tensors(graph.constants)
 
         def run(feeds: Mapping[str, np.ndarray]) -> Tensors:
-            with torch.no_grad():
+            with torch.no_grad(), self._precision.applied(self._device):
                 outputs = self._forward(graph, constants | self._tensors(declared_feeds(graph, feeds)))
             return {name: to_array(outputs[name]) for name in graph.outputs}
 
@@ -59,7 +77,7 @@ class Torch(Runtime):
         feeds = declared_feeds(graph, feeds)
         inputs = self._tensors(feeds)
         wanted = {name: inputs[name].requires_grad_() for name in differentiable(graph, feeds)}
-        with torch.enable_grad(), self._failing_as(BackendFailure):
+        with torch.enable_grad(), self._precision.applied(self._device), self._failing_as(BackendFailure):
             outputs = self._forward(graph, self._tensors(graph.constants) | inputs)
             given = self._tensors(
                 {name: array for name, array in output_gradients.items() if outputs[name].requires_grad}
