@@ -32,7 +32,7 @@ def _block(unit: Unit, c: Array, a: Array, b: Array) -> Array:
 
 
 def _normalised(unit: Unit, exact: Array) -> Array:
-    """Rounds as the accumulator does, except that truncation too overflows to infinity."""
+    """Rounds as the accumulator does, except that truncation too overflows to infinity, and zero is +0."""
     rounding = unit.arithmetic.for_sums
     if rounding.format.name == "fp64":
         return exact
@@ -41,4 +41,4 @@ def _normalised(unit: Unit, exact: Array) -> Array:
     if kept < format.mantissa_bits:
         format = replace(format, name=f"{format}/{kept}", mantissa_bits=kept)
     value = unit.round(exact, Rounding(format, rounding.mode, rounding.subnormals, "unbounded"))
-    return unit.round(value, Rounding(format, overflow=rounding.overflow))
+    return unit.round(value, Rounding(format, overflow=rounding.overflow)) + 0.0

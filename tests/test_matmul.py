@@ -42,6 +42,15 @@ def test_directed_tensor_core_cases(engine, a, b, c, by_gpu):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("profile", "tiny"),
+    [("h100,accumulator=fp16", 2**-14), ("a100,format=bf16", 2**-76), ("h100,format=tf32", 2**-76)],
+)
+def test_a_tensor_core_underflows_to_plus_zero(engine, profile, tiny):
+    assert_same_bits(fakelowp.matmul([tiny], [-tiny], profile=f"{engine}:{profile}"), np.float32(0))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
 def test_reported_cases(engine):
     tiny, large, ones = [2**-15] * 4, [1024] * 4, np.ones(3000)
     assert fakelowp.matmul(tiny, large, profile=f"{engine}:fp16") == 0.125

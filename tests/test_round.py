@@ -7,6 +7,7 @@ import pytest
 import fakelowp
 from fakelowp.profiles import Rounding, parse_format
 from fakelowp.profiles.arithmetic import OVERFLOWS, SUBNORMALS
+from fakelowp.profiles.formats import MX_FORMATS
 from fakelowp.reference import round_to
 from tests.bits import assert_same_bits
 
@@ -57,6 +58,60 @@ def test_agrees_with_gfloat(name, mode, dtype):
         assert_same_bits(
             fakelowp.round(x, name, rounding=mode, overflow=overflow), np.float32(expected), overflow
         )
+
+
+def described_to_gfloat(exponent_bits, mantissa_bits, specials):
+    bits = 1 + exponent_bits + mantissa_bits
+    return gfloat.FormatInfo(
+        specials,
+        bits,
+        mantissa_bits + 1,
+        bias=2 ** (exponent_bits - 1) - (specials != "fnuz"),
+        is_signed=True,
+        domain=gfloat.Domain.Extended if specials == "ieee" else gfloat.Domain.Finite,
+        has_nz=specials != "fnuz",
+        num_high_nans={"ieee": 2**mantissa_bits - 1, "fn": 1}.get(specials, 0),
+        has_subnormals=True,
+        is_twos_complement=False,
+    )
+
+
+def sampled_boundaries(format, dtype):
+    """As `boundaries`, for the ends of each binade and a few points within it."""
+    top, exponents = 2 ** (format.mantissa_bits + 2), np.arange(format.min_exponent, format.max_exponent + 2)
+    halves = np.r_[
+        0:6, top // 2 : top // 2 + 6, top - 6 : top, np.random.default_rng(0).integers(top, size=8)
+    ]
+    points = np.ldexp(np.float64(halves), exponents[:, None] - format.mantissa_bits - 1).astype(dtype).ravel()
+    near = np.r_[points, np.nextafter(points, dtype(0)), np.nextafter(points, dtype(np.inf))]
+    near = np.append(near, dtype([np.inf, np.nan, np.finfo(dtype).max]))
+    return np.r_[near, -near]
+
+
+def assert_custom_format_agrees(layout, mode, overflow, dtype):
+    name = "e{}m{}{}".format(*layout)
+    x = sampled_boundaries(parse_format(name), dtype)
+    saturates = overflow == "saturate" or layout[2] == "finite"
+    expected = np.float32(
+        gfloat.round_ndarray(described_to_gfloat(*layout), np.float64(x), MODES[mode], saturates)
+    )
+    rounding = Rounding(parse_format(name), mode, "keep", overflow)
+    assert_same_bits(fakelowp.round(x, name, rounding=mode, overflow=overflow), expected, rounding)
+    assert_same_bits(round_to(x, rounding), expected, rounding)
+
+
+@pytest.mark.parametrize("specials", ["ieee", "fn", "fnuz", "finite"])
+def test_custom_formats_agree_with_gfloat(specials):
+    widest = 8 if specials in ("ieee", "fnuz") else 7
+    for index, widths in enumerate([(2, 1), (3, 23), (5, 10), (7, 23), (widest, 4), (widest, 22)]):
+        assert_custom_format_agrees((*widths, specials), "nearest_even", "inf", np.float32)
+        mode, dtype = list(MODES)[index % 5], (np.float32, np.float64)[index // 3]
+        assert_custom_format_agrees((*widths, specials), mode, OVERFLOWS[index % 2], dtype)
+
+
+def test_eight_exponent_bits_need_not_be_ieee():
+    x = np.float32([np.inf, -0.0, 3.4e38, 1.06529176e-38])
+    assert_same_bits(fakelowp.round(x, "e8m4fnuz"), np.float32([np.nan, 0, np.nan, x[3]]))
 
 
 @pytest.mark.parametrize("name", WITH_DTYPES)
@@ -111,9 +166,7 @@ def test_stochastic_rounding_depends_on_the_seed_alone(monkeypatch):
     assert (rounded(x, 1, "1") != rounded(x, 2, "1")).mean() > 0.25
 
 
-@pytest.mark.parametrize(
-    "name", ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e3m2", "mxfp6_e2m3", "mxfp4_e2m1", "mxint8"]
-)
+@pytest.mark.parametrize("name", MX_FORMATS)
 def test_mx_blocks_agree_with_gfloat(name):
     rng = np.random.default_rng(0)
     x = np.float32(rng.normal(size=(6, 64)) * 2.0 ** rng.integers(-40, 40, (6, 1)))
@@ -124,6 +177,19 @@ def test_mx_blocks_agree_with_gfloat(name):
         for block in x.reshape(-1, 32)
     ]
     np.testing.assert_array_equal(fakelowp.round(x, name), np.reshape(blocks, x.shape))
+
+
+@pytest.mark.parametrize("name", MX_FORMATS)
+def test_mx_blocks_agree_with_gfloat_where_the_scale_ends(name):
+    exponents = np.r_[-149:-106, 125:128][:, None]
+    x = np.float32(np.random.default_rng(0).uniform(-1.98, 1.999, (len(exponents), 32)) * 2.0**exponents)
+    info = getattr(known, f"format_info_{name}")
+    expected = [gfloat.quantize_block(info, np.float64(block), gfloat.compute_scale_amax) for block in x]
+    np.testing.assert_array_equal(fakelowp.round(x, name), expected)
+
+
+def test_the_least_mxint8_step():
+    assert fakelowp.round(np.full(32, 2.0**-133, np.float32), "mxint8")[0] == 2.0**-133
 
 
 def test_an_mx_block_may_be_short_and_is_spoilt_by_a_nan():

@@ -28,7 +28,7 @@ def round_to(x: Value, rounding: Rounding) -> Value:
         result = _clamped(x, rounding).cast("fptrunc", F32) if x.element == F64 else _clamped(x, rounding)
     elif x.element == F32 and format == FP16 and nearest and x.emitter.target.converts_half:
         result = _clamped(x, rounding).cast("fptrunc", F16).cast("fpext", F32)
-    elif x.element == F32 and format.exponent_bits == 8 and nearest:
+    elif x.element == F32 and (format.exponent_bits, format.specials) == (8, "ieee") and nearest:
         result = _drop_low_bits(_clamped(x, rounding), format)
     else:
         fits_float32 = format.exponent_bits < 8 and format.mantissa_bits < 23

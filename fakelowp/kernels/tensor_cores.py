@@ -141,7 +141,7 @@ class _Blocks:
             self.e.branch(reduce(or_, special).any(), with_specials, lambda: exact, rare=True)
         ):
             self.tiles.seed_randomness(first, place)
-            results.append(round_to(value, self._rounding()))
+            results.append(round_to(value, self._rounding()) + 0.0)  # an underflow is +0
         return results
 
     def _rounding(self) -> Rounding:

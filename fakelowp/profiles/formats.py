@@ -29,7 +29,8 @@ class Format:
     @cached_property
     def min_exponent(self) -> int:
         """The exponent of the smallest normal number."""
-        return 2 - 2 ** (self.exponent_bits - 1) - (self.specials == "fnuz")
+        # With one exponent bit, as in MXINT8, the numbers are 0.f and 1.f.
+        return min(2 - 2 ** (self.exponent_bits - 1), 0) - (self.specials == "fnuz")
 
     @cached_property
     def max_exponent(self) -> int:
