@@ -1,6 +1,7 @@
 """Reading text however it was saved, and writing files atomically."""
 
 import codecs
+import hashlib
 import os
 import re
 import tomllib
@@ -40,6 +41,16 @@ def read_bytes(path: Path, limit: int) -> bytes:
         raise Error(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     refuse_lfs_pointer(data, path)
     return data
+
+
+def file_sha256(path: Path) -> str:
+    try:
+        if path.exists() and not path.is_file():
+            raise Error(f"{path} is not a file")
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
 def refuse_lfs_pointer(start: bytes, path: Path) -> None:
@@ -107,7 +118,7 @@ def replacing(path: Path) -> Iterator[Path]:
         raise Error(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def write_file(path: Path, content: bytes | str) -> None:
+def write_file(path: Path, content: bytes | bytearray | str) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 

@@ -13,9 +13,9 @@ from google.protobuf.message import DecodeError
 
 from fakelowp.comparison import Criterion, parse_criterion
 from fakelowp.dumps.record import Dump, Side, Trials
-from fakelowp.dumps.writing import MANIFEST, MODEL, STDERR, SUMMARY, VERSION
+from fakelowp.dumps.writing import MANIFEST, MODEL, STDERR, SUMMARY, VERSION, WEIGHTS
 from fakelowp.errors import Error
-from fakelowp.files import MAX_TOML_BYTES, check_version, decode_text, read_bytes
+from fakelowp.files import MAX_TOML_BYTES, check_version, decode_text, file_sha256, read_bytes
 from fakelowp.frontends.onnx_model import from_onnx
 from fakelowp.frontends.tensor_files import read_tensors
 from fakelowp.graph import Graph, Tensors
@@ -86,7 +86,7 @@ def _strings(table: Mapping[str, Any], key: str, kind: type) -> Any:
 
 
 def _assemble(folder: Path, manifest: dict[str, Any]) -> Dump:
-    graph = _graph(folder, _field(manifest, "model_sha256", str))
+    graph = _graph(folder, manifest)
     listed = _strings(manifest, "arrays", list)
 
     def arrays(stem: str) -> Tensors | None:
@@ -121,14 +121,20 @@ def _assemble(folder: Path, manifest: dict[str, Any]) -> Dump:
     )
 
 
-def _graph(folder: Path, sha256: str) -> Graph:
-    data = read_bytes(_member(folder, MODEL), _MAX_MODEL_BYTES)
-    if hashlib.sha256(data).hexdigest() != sha256:
+def _graph(folder: Path, manifest: dict[str, Any]) -> Graph:
+    path, has_weights = _member(folder, MODEL), "weights_sha256" in manifest
+    data = read_bytes(path, _MAX_MODEL_BYTES)
+    if hashlib.sha256(data).hexdigest() != _field(manifest, "model_sha256", str):
         raise Error(f"{MODEL} is not the file that was written")
+    if has_weights and file_sha256(_member(folder, WEIGHTS)) != manifest["weights_sha256"]:
+        raise Error(f"{WEIGHTS} is not the file that was written")
     try:
-        return from_onnx(onnx.ModelProto.FromString(data))
+        graph = from_onnx(onnx.ModelProto.FromString(data), path if has_weights else None)
     except DecodeError as error:
         raise Error(f"{MODEL} is not an ONNX model: {error}") from None
+    if any(source.name != WEIGHTS for source in graph.sources):
+        raise Error(f"{MODEL} keeps weights in another file than {WEIGHTS}")
+    return graph
 
 
 def _require_names(file: str, tensors: Tensors, names: Any) -> None:

@@ -8,15 +8,15 @@ from typing import Any
 from fakelowp.dumps.folders import appearing_whole, dump_root, unique_name
 from fakelowp.dumps.record import Dump, Side
 from fakelowp.dumps.wording import replay_command
-from fakelowp.errors import Error
 from fakelowp.frontends.tensor_files import write_tensors
-from fakelowp.graph import Graph
+from fakelowp.graph.export import split_weights
 from fakelowp.profiles import Profile
 from fakelowp.strict_json import to_json
 
 VERSION = 1
 MANIFEST = "dump.json"
 MODEL = "model.onnx"
+WEIGHTS = "model.onnx.data"
 SUMMARY = "summary.txt"
 STDERR = "stderr.txt"
 
@@ -26,7 +26,8 @@ def write_dump(dump: Dump, parent: Path | None = None, name: str | None = None) 
     operators = dict.fromkeys(node.op for node in dump.graph.nodes)
     label = "-".join(operators) if len(operators) <= 3 else dump.graph.name
     folder = (parent or dump_root()).absolute() / (name or unique_name(label))
-    model = serialized(dump.graph)
+    proto, weights = split_weights(dump.graph.to_onnx(), WEIGHTS)
+    model = proto.SerializeToString()
     arrays = {
         "inputs": dump.feeds,
         "actual": dump.actual,
@@ -53,6 +54,7 @@ def write_dump(dump: Dump, parent: Path | None = None, name: str | None = None) 
         "versions": dump.versions,
         "libraries": dump.libraries,
         "model_sha256": hashlib.sha256(model).hexdigest(),
+        **({"weights_sha256": hashlib.sha256(weights).hexdigest()} if weights else {}),
         "arrays": list(present),
     }
     texts = {
@@ -62,18 +64,14 @@ def write_dump(dump: Dump, parent: Path | None = None, name: str | None = None) 
     }
     with appearing_whole(folder) as scratch:
         (scratch / MODEL).write_bytes(model)
+        if weights:
+            (scratch / WEIGHTS).write_bytes(weights)
         for file, tensors in present.items():
             write_tensors(scratch / file, tensors)
         for file, text in texts.items():
             if text:
                 (scratch / file).write_bytes(text.encode(errors="backslashreplace"))
     return folder
-
-
-def serialized(graph: Graph) -> bytes:
-    if sum(array.nbytes for array in graph.constants.values()) >= 2**31:
-        raise Error("the graph's weights are too large for one ONNX file, which holds under 2 GiB")
-    return graph.to_onnx().SerializeToString()
 
 
 def _side(side: Side) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """A graph as an ONNX model, from which frontends.onnx_model reads the same graph back."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -29,6 +31,8 @@ PINNED_KEY, MODULE_KEY, MIXED_KEY = "fakelowp.pinned", "fakelowp.module", "fakel
 LOWEST_OPSET = 18
 _METADATA_IR_VERSION = 10
 MAX_INLINE_BYTES = 2**31 - 2**27  # a protobuf ends at 2 GiB
+_INLINE_ELEMENTS = 1024  # shape inference reads the values of small tensors
+_PAGE = 4096  # a runtime can map weights that start on a page
 _REDEFINED = {"GroupNormalization": 21, "GridSample": 20, "DFT": 20}
 _NEW_WORDS = {("Pad", "wrap"): 19, ("Resize", "half_pixel_symmetric"): 19}
 
@@ -97,7 +101,7 @@ def to_onnx(graph: Graph, ranks: Mapping[str, int] | None = None) -> onnx.ModelP
     model.graph.input.extend(_value_info(name, graph) for name in graph.inputs)
     model.graph.output.extend(_value_info(name, graph, ranks) for name in graph.outputs)
     for name, array in graph.constants.items():
-        model.graph.initializer.append(tensor_proto(array, name))
+        model.graph.initializer.add().CopyFrom(tensor_proto(array, name))  # `append` stops at 2 GiB
     if graph.mixed is not None:
         model.metadata_props.add(key=MIXED_KEY, value=str(graph.mixed).lower())
     opset = max((_opset_for(node, graph) for node in graph.nodes), default=LOWEST_OPSET)
@@ -108,22 +112,47 @@ def to_onnx(graph: Graph, ranks: Mapping[str, int] | None = None) -> onnx.ModelP
     return model
 
 
+def weight_bytes(model: onnx.ModelProto) -> int:
+    """Unlike `ByteSize`, this works past 2 GiB."""
+    return sum(
+        math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        for tensor in model.graph.initializer
+    )
+
+
+def split_weights(model: onnx.ModelProto, location: str) -> tuple[onnx.ModelProto, bytearray]:
+    """A model that can be serialised, and the content of the file at `location` that it refers to.
+
+    A model that fits in a protobuf comes back as it is, with no data.
+    """
+    data = bytearray()
+    if weight_bytes(model) <= MAX_INLINE_BYTES:
+        return model, data
+    graph = onnx.GraphProto(**_fields(model.graph, but="initializer"))
+    for tensor in model.graph.initializer:
+        if math.prod(tensor.dims) <= _INLINE_ELEMENTS or not tensor.HasField("raw_data"):
+            graph.initializer.append(tensor)
+            continue
+        data += bytes(-len(data) % _PAGE)
+        offset = len(data)
+        data += tensor.raw_data
+        stub = graph.initializer.add(
+            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, data_location=tensor.EXTERNAL
+        )
+        for key, value in (("location", location), ("offset", offset), ("length", len(data) - offset)):
+            stub.external_data.add(key=key, value=str(value))
+    return onnx.ModelProto(**_fields(model, but="graph"), graph=graph), data
+
+
+def _fields(message: Any, but: str) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name != but}
+
+
 def save_onnx(graph: Graph, path: Path, ranks: Mapping[str, int] | None = None) -> None:
     """Weights too large for one file go in `<path>.data`."""
-    if sum(array.nbytes for array in graph.constants.values()) <= MAX_INLINE_BYTES:
-        write_file(path, to_onnx(graph, ranks).SerializeToString())
-        return
-    large = {name: array for name, array in graph.constants.items() if array.size > 1024}
-    small = {name: array for name, array in graph.constants.items() if name not in large}
-    inputs = {**graph.inputs, **{name: TensorType.of(array) for name, array in large.items()}}
-    model = to_onnx(replace(graph, inputs=inputs, constants=small), ranks)
-    del model.graph.input[len(graph.inputs) :]
-    data = path.with_name(f"{path.name}.data")
-    with replacing(path) as model_scratch, replacing(data) as scratch, scratch.open("wb") as file:
-        for name, array in large.items():
-            tensor = tensor_proto(array, name)
-            onnx.external_data_helper.set_external_data(tensor, data.name, file.tell(), len(tensor.raw_data))
-            file.write(tensor.raw_data)
-            tensor.ClearField("raw_data")
-            model.graph.initializer.append(tensor)
-        model_scratch.write_bytes(model.SerializeToString())
+    beside = path.with_name(f"{path.name}.data")
+    model, data = split_weights(to_onnx(graph, ranks), beside.name)
+    with replacing(path) as scratch:
+        scratch.write_bytes(model.SerializeToString())
+        if data:
+            write_file(beside, data)

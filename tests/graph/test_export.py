@@ -52,7 +52,7 @@ def test_weights_too_large_for_a_protobuf_go_beside_it(tmp_path, monkeypatch):
         (Node("Sum", ("x", *constants), ("y",)),), {"x": TensorType(X.dtype, (1,))}, ("y",), constants
     )
     export.save_onnx(graph, tmp_path / "big.onnx")
-    assert (tmp_path / "big.onnx.data").stat().st_size == 16000
+    assert (tmp_path / "big.onnx.data").stat().st_size == 8192 + 8000
     onnx.checker.check_model(tmp_path / "big.onnx", full_check=True)
     np.testing.assert_equal(read_onnx(tmp_path / "big.onnx").constants, constants)
 

@@ -14,6 +14,7 @@ from fakelowp.backends.protocol import Program
 from fakelowp.backends.runtime import Runtime, declared_feeds, is_static
 from fakelowp.errors import BackendFailure, CompileFailure, Unsupported
 from fakelowp.graph import Graph, Node, Tensors
+from fakelowp.graph.export import weight_bytes
 from fakelowp.graph.inference import Inference
 from fakelowp.operators import OWN, PREPARING
 
@@ -55,7 +56,7 @@ class Compiler(Runtime):
         return run
 
     def _executable(self, model: onnx.ModelProto) -> Executable:
-        small = model.ByteSize() <= _CACHED_MODEL_BYTES
+        small = weight_bytes(model) <= _CACHED_MODEL_BYTES and model.ByteSize() <= _CACHED_MODEL_BYTES
         key = hashlib.blake2b(model.SerializeToString()).digest() if small else b""
         if key in self._executables:
             self._executables.move_to_end(key)

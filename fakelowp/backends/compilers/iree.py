@@ -16,6 +16,7 @@ from fakelowp.backends.compilers.base import Compiler, Executable
 from fakelowp.backends.workers import signal_name
 from fakelowp.errors import CompileFailure, Crash, Unsupported
 from fakelowp.graph import Graph
+from fakelowp.graph.export import split_weights
 
 _FLAGS = (
     "--iree-hal-target-device=local",
@@ -66,7 +67,11 @@ class Iree(Compiler):
 
 
 def _imported(model: onnx.ModelProto) -> Any:
-    model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    weights = model.graph.initializer
+    model = onnx.shape_inference.infer_shapes(split_weights(model, "weights")[0], data_prop=True)
+    for tensor, whole in zip(model.graph.initializer, weights, strict=True):
+        if tensor.external_data:
+            tensor.CopyFrom(whole)
     model.graph.name = "main"
     info = onnx_importer.ModelInfo(model)
     context = ir.Context()
