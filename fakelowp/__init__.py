@@ -30,11 +30,14 @@ __all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return import_module(f"fakelowp.{name}")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'fakelowp' has no attribute {name!r}")
-    with outside_deadline():
+    from fakelowp.float_flags import default_flags  # for the constants that modules compute
+
+    if name in _MODULES:
+        with default_flags:
+            return import_module(f"fakelowp.{name}")
+    with outside_deadline(), default_flags:
         globals()[name] = getattr(import_module(_HOMES[name]), name)
     return globals()[name]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fakelowp.emulator.direct import multiply_matrices, round_array, round_blocks
 from fakelowp.errors import Error
+from fakelowp.float_flags import default_flags
 from fakelowp.graph.layouts.axes import require_broadcast
 from fakelowp.graph.layouts.products import matmul_shapes
 from fakelowp.profiles import KNOBS, Profile, Rounding, load_profile, parse_format
@@ -15,6 +16,7 @@ from fakelowp.profiles.formats import FP64, MX_FORMATS, canonical_name, format_o
 from fakelowp.profiles.loading import split_options
 
 
+@default_flags
 def round(
     x: Any,
     format: Any,
@@ -48,6 +50,7 @@ def round(
     return round_array(array, Rounding(parse_format(name), *modes), seed)
 
 
+@default_flags
 def matmul(a: Any, b: Any, c: Any = None, profile: str | PathLike[str] | Profile = "nnpi") -> np.ndarray:
     """MatMul's accumulator, starting from `c`, as float32. Shapes are those of numpy.matmul.
 

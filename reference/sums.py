@@ -5,6 +5,7 @@ from itertools import product
 
 import numpy as np
 
+from fakelowp.float_flags import blas_matmul
 from fakelowp.profiles import Format
 from fakelowp.profiles.formats import FP32, FP64
 from fakelowp.reference.rounding import Array, numpy_type
@@ -92,7 +93,7 @@ def dot(unit: Unit, a: Array, b: Array, start: Array | None = None, skipped: Arr
     """The accumulators of (..., M, K) times (..., K, N). Terms that `skipped` marks in b are +0."""
     arithmetic = unit.arithmetic
     if arithmetic.format == FP64 and skipped is None:
-        return a @ b + (0.0 if start is None else start)
+        return blas_matmul(a, b) + (0.0 if start is None else start)
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     sums = np.zeros(shape, np.float64 if FP64 in (arithmetic.format, arithmetic.accumulator) else np.float32)
     if start is not None:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.coverage import is_built_in
 from fakelowp.graph.custom import is_registered
@@ -24,6 +25,7 @@ class ProfileBackend(ABC):
     def supports(self, node: Node, graph: Graph) -> bool:
         return is_registered(node) if node.domain else is_built_in(node)
 
+    @default_flags
     def compile(self, graph: Graph) -> Walk:
         return Walk(rewrite(graph, self.profile), self.profile, self._engine())
 

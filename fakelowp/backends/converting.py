@@ -10,6 +10,7 @@ from ml_dtypes import finfo
 
 from fakelowp.backends.protocol import Backend, Program
 from fakelowp.errors import Error
+from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.graph.precision import data_positions, made_dtype
 from fakelowp.profiles import parse_format
@@ -56,6 +57,7 @@ class Converting:
         given = {name: _cast(array, self._dtype) for name, array in output_gradients.items()}
         return self._widened(differentiate(converted, _fed(converted, feeds), given), graph)
 
+    @default_flags
     def _widened(self, results: Tensors, graph: Graph) -> Tensors:
         """A result gets the type that the user's graph declares, unless that would round it."""
         widened = dict(results)
@@ -67,6 +69,7 @@ class Converting:
         return widened
 
 
+@default_flags
 def convert(graph: Graph, dtype: np.dtype) -> Graph:
     """The graph with all of its float data in one type. Nodes keep their positions."""
     kept = _parameters(graph)
@@ -106,6 +109,7 @@ def _retyped(node: Node, dtype: np.dtype) -> Node:
     return replace(node, attributes={**node.attributes, **changed})
 
 
+@default_flags
 def _cast(array: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
     if not (format_of(array.dtype) and format_of(dtype)):
         return array

@@ -16,6 +16,7 @@ from fakelowp.backends.protocol import Backend
 from fakelowp.backends.registry import DEFAULT_TIMEOUT, ENTRY_POINT_GROUP, Entry, all_entries, find_entry
 from fakelowp.errors import Error, unknown
 from fakelowp.files import MAX_TOML_BYTES, read_bytes, user_path
+from fakelowp.float_flags import process_flags
 from fakelowp.graph.custom import LIBRARY_PATHS
 from fakelowp.profiles import Profile, load_builtin, load_profile
 from fakelowp.profiles.loading import split_options
@@ -113,6 +114,7 @@ def _profile_content(spec: Spec) -> bytes:
 
 
 @lru_cache(maxsize=64)
+@process_flags
 def _load(spec: Spec, entry: Entry, *cache_key: object) -> Backend:
     if remedy := entry.lack():
         raise Error(f"the backend {spec.name} is not installed: {remedy}")

@@ -9,6 +9,7 @@ import numpy as np
 from fakelowp.backends.protocol import Backend, Program
 from fakelowp.backends.runtime import is_static
 from fakelowp.errors import Error, Unsupported
+from fakelowp.float_flags import default_flags, process_flags
 from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.graph.partition import cutter, partition
 
@@ -24,9 +25,11 @@ class Partitioned:
     def versions(self) -> dict[str, str]:
         return {**getattr(self.fallback, "versions", {}), **getattr(self.backend, "versions", {})}
 
+    @process_flags
     def supports(self, node: Node, graph: Graph) -> bool:
         return self.backend.supports(node, graph) or self.fallback.supports(node, graph)
 
+    @process_flags
     def compile(self, graph: Graph) -> "PartitionedProgram":
         cut, review = cutter(graph), getattr(self.backend, "review", None)
         parts = partition(
@@ -51,6 +54,7 @@ class PartitionedProgram:
         self.placement = {node: name for stage in self._stages for node, name in stage.placement.items()}
         self._reads = Counter(name for _, part in parts for name in part.inputs) + Counter(graph.outputs)
 
+    @process_flags
     def __call__(self, feeds: Mapping[str, np.ndarray]) -> Tensors:
         graph = self.graph
         for name in graph.inputs:
@@ -97,6 +101,7 @@ class _Stage:
         inner = getattr(next(iter(self._programs.values()), None), "placement", None)
         return inner or {node.name: self.backend.name for node in self.graph.nodes}
 
+    @default_flags
     def _as_declared(self, name: str, array: np.ndarray) -> np.ndarray:
         """A profile may give results wider than their declared type, which only a profile can take."""
         dtype = self.graph.inputs[name].dtype

@@ -11,6 +11,7 @@ import numpy as np
 
 from fakelowp.backends.protocol import Program
 from fakelowp.errors import BackendFailure, Error, Unsupported
+from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.graph.coverage import list_by_operator
 from fakelowp.graph.inference import static_shape
@@ -109,6 +110,7 @@ def is_static(type: TensorType | None) -> bool:
     return type is not None and type.dtype is not None and static_shape(type) is not None
 
 
+@default_flags
 def declared_feeds(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Tensors:
     """The feeds in the graph's order and declared types, in C order."""
     if missing := [name for name in graph.inputs if name not in feeds]:

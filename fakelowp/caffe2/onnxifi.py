@@ -13,6 +13,7 @@ from fakelowp.caffe2.offloading.planning import Plan
 from fakelowp.caffe2.running import enforcing
 from fakelowp.deadlines import outside_deadline
 from fakelowp.errors import Error, unknown
+from fakelowp.float_flags import default_flags
 from fakelowp.frontends.caffe2.arguments import Arguments, make_argument, make_operator
 from fakelowp.frontends.caffe2.nets import final_results
 from fakelowp.frontends.caffe2.operators import check, results
@@ -25,6 +26,7 @@ __all__ = ["onnxifi_caffe2_net"]
 
 @outside_deadline()
 @enforcing()
+@default_flags
 def onnxifi_caffe2_net(
     pred_net: Any,
     input_shapes: Any,

@@ -7,6 +7,7 @@ import numpy as np
 
 from fakelowp.caffe2.offloading.operator import OnnxifiOperator
 from fakelowp.errors import BackendFailure, Error, Unsupported
+from fakelowp.float_flags import default_flags
 from fakelowp.frontends.caffe2.blobs import Blob
 from fakelowp.frontends.caffe2.evaluating import Evaluator, look_up
 from fakelowp.frontends.caffe2.schema import NetDef, OperatorDef
@@ -38,6 +39,7 @@ class Workspace:
         self.nets: dict[str, list[Runner]] = {}
         self._random = np.random.default_rng(0)
 
+    @default_flags
     def prepare(self, given: OperatorDef) -> Runner:
         """Checks an operator and creates its outputs, empty. An Onnxifi operator reads its weights now."""
         op = OperatorDef()
@@ -52,6 +54,7 @@ class Workspace:
     def prepare_net(self, net: NetDef) -> list[Runner]:
         return list(map(self.prepare, net.op))
 
+    @default_flags
     def run(self, runners: list[Runner]) -> None:
         for runner in runners:
             self.blobs.update(runner(self.blobs))

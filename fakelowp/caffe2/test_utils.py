@@ -15,6 +15,7 @@ from fakelowp.deadlines import hypothesis_context
 from fakelowp.dumps import dump_root, new_folder
 from fakelowp.errors import unknown
 from fakelowp.files import write_file
+from fakelowp.float_flags import default_flags
 from fakelowp.frontends.caffe2.blobs import Int8Tensor, to_tensors
 from fakelowp.frontends.tensor_files import write_tensors
 from fakelowp.graph import Tensors
@@ -29,6 +30,7 @@ _FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
+@default_flags
 def compute_ulp_error(opname: str, xvec: Any, y_nnpi: Any) -> np.ndarray:
     """The signed distance of each result from the true function, in fp16 steps at the true value."""
     if opname not in _FUNCTIONS:

@@ -12,6 +12,7 @@ import numpy as np
 
 from fakelowp.caffe2.running import EnforceError, Workspace, enforcing
 from fakelowp.errors import Error, unknown
+from fakelowp.float_flags import default_flags
 from fakelowp.frontends.caffe2 import flags
 from fakelowp.frontends.caffe2.blobs import Blob, Int8Tensor, to_native_blob
 from fakelowp.frontends.caffe2.evaluating import look_up
@@ -130,6 +131,7 @@ def FetchInt8Blob(name: object) -> Int8Tensor:
     return _copy(blob)
 
 
+@default_flags
 def FetchInt8BlobRealVal(name: object) -> np.ndarray:
     data, scale, zero_point = FetchInt8Blob(name)
     return (data.astype(np.int32) - zero_point).astype(np.float32) * np.float32(scale)

@@ -18,6 +18,7 @@ from fakelowp.checking.reuse import Ready, keep, recall
 from fakelowp.checking.running import Compiled, Outputs, profile_of, require_support, with_fallback
 from fakelowp.deadlines import hypothesis_context, outside_deadline
 from fakelowp.errors import Error, Mismatch, Unsupported
+from fakelowp.float_flags import default_flags
 from fakelowp.frontends import load_model
 from fakelowp.frontends.feeds import by_name, checked_feeds
 from fakelowp.graph import Graph, Tensors
@@ -29,6 +30,7 @@ _unshrunk: dict[tuple[object, ...], Path | None] = {}
 
 
 @outside_deadline()
+@default_flags
 def run(
     model: Any, feeds: Any, backend: Any = DEFAULT_BACKEND, *, init_net: Any = None, fallback: Any = None
 ) -> Outputs:
@@ -53,6 +55,7 @@ def run(
     return compiled(tensors)
 
 
+@default_flags
 def check(
     model: Any,
     feeds: Any,

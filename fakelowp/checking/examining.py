@@ -12,10 +12,12 @@ from fakelowp.checking.judging import judged
 from fakelowp.checking.running import Compiled, Outputs, as_backend, profile_of, require_support, require_work
 from fakelowp.comparison import Criterion
 from fakelowp.errors import BackendFailure, Error, Unsupported
+from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.custom import is_registered, with_baselines
 
 
+@default_flags
 def examine(
     graph: Graph,
     feeds: Tensors,

@@ -11,6 +11,7 @@ from fakelowp.backends import Backend, Program, load_backend
 from fakelowp.backends.builtin import ProfileBackend
 from fakelowp.backends.partitioned import Partitioned
 from fakelowp.errors import BackendFailure, CompileFailure, Error, Unsupported
+from fakelowp.float_flags import default_flags, process_flags
 from fakelowp.frontends.feeds import as_array
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.coverage import list_by_operator
@@ -61,7 +62,8 @@ def require_support(backend: Backend, graph: Graph) -> None:
 def blaming(backend: Backend, failure: type[BackendFailure]) -> Iterator[None]:
     """Whatever a backend raises by accident is its failure, not ours."""
     try:
-        yield
+        with process_flags:
+            yield
     except (Error, MemoryError):
         raise
     except (Exception, SystemExit) as error:
@@ -92,6 +94,7 @@ class Compiled:
         return outputs
 
 
+@default_flags
 def private_feeds(backend: Backend, graph: Graph, feeds: Tensors) -> Tensors:
     """Copies, in case the backend writes to them. Only one that converts gets floats wider than declared."""
     converts = profile_of(backend) or getattr(primary(backend), "format", None)

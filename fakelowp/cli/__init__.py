@@ -12,6 +12,7 @@ import click
 from fakelowp import __version__
 from fakelowp.cli.common import fail, note_error
 from fakelowp.errors import Error, unknown
+from fakelowp.float_flags import default_flags
 
 COMMANDS = {
     "sweep": "Compare two backends on generated cases, and shrink what fails.",
@@ -46,6 +47,7 @@ class _LazyGroup(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl([*COMMANDS.items()])
 
+    @default_flags
     def invoke(self, ctx: click.Context) -> Any:
         """No error ends in status 1, which is kept for findings."""
         warnings.formatwarning = lambda message, *_, **__: f"fakelowp: warning: {message}\n"

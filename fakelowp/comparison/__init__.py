@@ -10,6 +10,7 @@ from fakelowp.comparison.result import Comparison
 from fakelowp.comparison.tensor import Source
 from fakelowp.deadlines import outside_deadline
 from fakelowp.errors import Error
+from fakelowp.float_flags import default_flags
 from fakelowp.profiles import parse_format
 from fakelowp.profiles.formats import format_of
 
@@ -17,6 +18,7 @@ __all__ = ["Comparison", "Criterion", "compare", "parse_criterion"]
 
 
 @outside_deadline()
+@default_flags
 def compare(actual: Any, expected: Any, criterion: str = "exact", *, format: str | None = None) -> Comparison:
     """Compares two arrays, or two dicts of them, under `exact`, `ulp:N` or `allclose:RTOL,ATOL`.
 

@@ -10,6 +10,7 @@ import numpy as np
 from fakelowp.comparison import report
 from fakelowp.comparison.criteria import Criterion
 from fakelowp.comparison.tensor import Interval, Source, TensorComparison
+from fakelowp.float_flags import default_flags
 
 _TENSORS_IN_DETAIL = 4
 
@@ -99,6 +100,7 @@ class Comparison:
         more = f", and {len(failures) - 1:,} more tensors fail" if len(failures) > 1 else ""
         return next(iter(failures.values())) + more
 
+    @default_flags
     def _failures(self) -> dict[str, str]:
         failed = {name: report.headline(tensor) for name, tensor in self.tensors.items() if not tensor.ok}
         return {
@@ -116,6 +118,7 @@ class Comparison:
             if tensor.comparable
         ]
 
+    @default_flags
     def __str__(self) -> str:
         if self.ok:
             return "\n".join([f"{self.headline} under {self.criterion}", *self.largest_differences()])

@@ -8,6 +8,7 @@ import numpy as np
 
 from fakelowp.comparison.criteria import Criterion
 from fakelowp.comparison.ulps import holds, nearest, steps_between
+from fakelowp.float_flags import default_flags
 from fakelowp.profiles import Format
 from fakelowp.profiles.formats import FP64, format_of
 
@@ -64,6 +65,7 @@ class TensorComparison:
     interval: Interval | None = None  # for `bound`
 
     @cached_property
+    @default_flags
     def ok(self) -> bool:
         if not self.interval and same_bits(self.actual, self.expected):
             return True
@@ -93,6 +95,7 @@ class TensorComparison:
         return None
 
     @cached_property
+    @default_flags
     def values(self) -> tuple[np.ndarray, np.ndarray]:
         return as_float64(self.actual), as_float64(self.expected)
 
@@ -125,6 +128,7 @@ class TensorComparison:
         return pair[0], pair[1]
 
     @cached_property
+    @default_flags
     def failed(self) -> np.ndarray:
         criterion = self.criterion
         if self.interval:
@@ -138,6 +142,7 @@ class TensorComparison:
         return self.ulps > criterion.ulps
 
     @cached_property
+    @default_flags
     def ulps(self) -> np.ndarray:
         if not self.format:
             return self.absolute
@@ -145,6 +150,7 @@ class TensorComparison:
             return _with_non_finite(steps_between(*self.rounded, self.format), *self.rounded)
 
     @cached_property
+    @default_flags
     def absolute(self) -> np.ndarray:
         actual, expected = self.actual.reshape(-1), self.expected.reshape(-1)
         if actual.dtype == expected.dtype and actual.dtype.kind in "iu":  # float64 would blur large ones
@@ -156,6 +162,7 @@ class TensorComparison:
         return np.where(np.isinf(distance) & identical(*self.rounded), 0.0, distance)
 
     @cached_property
+    @default_flags
     def relative(self) -> np.ndarray:
         """Relative to the expected value, or to the actual one where zero was expected."""
         actual, expected = self.values

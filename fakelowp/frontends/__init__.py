@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fakelowp.errors import Error
+from fakelowp.float_flags import default_flags
 from fakelowp.frontends.feeds import by_name, check_sizes, checked_feeds, is_torch
 from fakelowp.graph import Graph, Tensors
 
@@ -12,6 +13,7 @@ _CAFFE2_SUFFIXES = (".pb", ".pbtxt", ".prototxt", ".textproto", ".txt")
 _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".ckpt")
 
 
+@default_flags
 def load_model(model: Any, feeds: Any = None, init_net: Any = None) -> tuple[Graph, Tensors]:
     """`model` is a Graph, a path, a ModelProto, a NetDef or an nn.Module.
 

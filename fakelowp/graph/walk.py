@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from fakelowp.errors import Error, Unsupported
+from fakelowp.float_flags import default_flags
 from fakelowp.graph.custom import instantiate_custom
 from fakelowp.graph.extremes import with_extremes_clamped
 from fakelowp.graph.model import Graph, Node, Tensors
@@ -76,6 +77,7 @@ class Walk:
             if self._lasting.intersection(node.inputs[:1]):
                 self._lasting.update(filter(None, node.outputs))
 
+    @default_flags
     def __call__(self, feeds: Mapping[str, np.ndarray], observer: Observer | None = None) -> Tensors:
         graph = self.graph
         unread = dict(graph.uses)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 
 from fakelowp.errors import Error
+from fakelowp.float_flags import default_flags
 
 _WORTH_A_THREAD = 2**21  # operations
 _LEAST_PIECE = 2**19
@@ -37,6 +38,7 @@ def in_parallel(work: Callable[[int, int], None], count: int, cost: int) -> None
         return
     pieces = iter(_pieces(count, cost, threads))
 
+    @default_flags  # a thread inherits the flags of the one that started it
     def drain() -> None:
         for start, stop in pieces:
             work(start, stop)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fakelowp.errors import Error, unknown
 from fakelowp.files import user_path
+from fakelowp.float_flags import process_flags
 from fakelowp.graph.custom import CUSTOM_OPERATORS, LIBRARY_PATHS
 from fakelowp.library.native import register_shared_object
 from fakelowp.library.operator import Operator
@@ -33,6 +34,7 @@ class Library:
 LOADED: dict[Path, Library] = {}
 
 
+@process_flags
 def load(path: str | PathLike[str]) -> Library:
     """Registers a library's operators and backends: all of them, or none. A file is loaded only once."""
     if not isinstance(path, str | PathLike):

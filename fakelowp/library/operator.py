@@ -12,6 +12,7 @@ import numpy as np
 
 from fakelowp.backends.runtime import is_static
 from fakelowp.errors import BackendFailure, Error, Unsupported, unknown
+from fakelowp.float_flags import process_flags
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.custom import Forward, Types
 from fakelowp.library.baseline import BACKWARD_DOMAIN, Baseline
@@ -51,7 +52,8 @@ class Kernel:
 def blaming(what: str) -> Iterator[None]:
     """Whatever a library's Python code raises is its failure, as an error status is in C."""
     try:
-        yield
+        with process_flags:
+            yield
     except (BackendFailure, Unsupported) as error:
         error.args = (f"{what} {'declined' if isinstance(error, Unsupported) else 'failed'}: {error}",)
         raise

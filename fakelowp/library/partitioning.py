@@ -8,6 +8,7 @@ from typing import Any
 from fakelowp.backends import load_backend
 from fakelowp.errors import Error
 from fakelowp.files import write_file
+from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph, Node
 from fakelowp.graph import partition as partitioner
 from fakelowp.library.subgraphs import SUBGRAPH_DOMAIN, SubgraphBackend, body_of
@@ -24,6 +25,7 @@ class PartitionedGraph(Graph):
         write_file(Path(path), self.to_onnx().SerializeToString())
 
 
+@default_flags
 def partition(model: Any, backend: str, feeds: Mapping[str, Any] | None = None) -> PartitionedGraph:
     """Gives a library's subgraph backend, written `name[,option=value...]`, the parts that it accepts.
 

@@ -11,6 +11,7 @@ import numpy as np
 from fakelowp.backends import Backend, load_backend
 from fakelowp.errors import Error
 from fakelowp.files import user_path, write_file
+from fakelowp.float_flags import default_flags
 from fakelowp.probing.devices import Device
 from fakelowp.probing.evidence import ROUNDED, knobs_of
 from fakelowp.probing.products import learn_product
@@ -45,6 +46,7 @@ def profile_path(given: str | PathLike[str]) -> Path:
     return path
 
 
+@default_flags
 def investigate(
     subject: Any,
     seed: int = 0,

@@ -9,6 +9,7 @@ import numpy as np
 from fakelowp.backends import Backend
 from fakelowp.checking.running import Compiled, require_support
 from fakelowp.errors import Error
+from fakelowp.float_flags import default_flags, process_flags
 from fakelowp.frontends.feeds import as_array
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.model import single_node
@@ -33,7 +34,9 @@ class Device:
         shapes = f"matrices of shapes {list(a.shape)} and {list(b.shape)}"
         try:
             # Copies, in case the function works in place.
-            returned = self.multiply(a.astype(self.dtype, order="C"), b.astype(self.dtype, order="C"))
+            operands = a.astype(self.dtype, order="C"), b.astype(self.dtype, order="C")
+            with process_flags:
+                returned = self.multiply(*operands)
         except (Error, MemoryError):
             raise
         except Exception as error:
@@ -66,6 +69,7 @@ def device_of(backend: Backend, dtype: np.dtype, operator: str) -> Device:
     """MatMul, Gemm, a Conv with a kernel of one pixel, or a ReduceSum of products that are made here."""
     programs: dict[tuple[int, ...], Compiled] = {}
 
+    @default_flags
     def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         feeds, shape = {"a": a, "b": b}, (*a.shape, b.shape[1])
         if operator == "Conv":

@@ -12,6 +12,7 @@ from fakelowp.backends import Backend, load_backend
 from fakelowp.backends.builtin import Emulator
 from fakelowp.checking import require_support, with_fallback
 from fakelowp.errors import Error
+from fakelowp.float_flags import default_flags
 from fakelowp.graph.coverage import list_by_operator
 from fakelowp.graph.precision import why_nothing_is_narrow
 from fakelowp.graph.rewrites import rewrite
@@ -25,6 +26,7 @@ from fakelowp.scanning.survey import survey
 TOLERANCE = 0.02
 
 
+@default_flags
 def scan(
     model: Any,
     feeds: Any,

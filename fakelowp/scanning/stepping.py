@@ -10,6 +10,7 @@ import numpy as np
 from fakelowp.backends.builtin import Emulator
 from fakelowp.backends.protocol import Backend, Program
 from fakelowp.errors import Error
+from fakelowp.float_flags import process_flags
 from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.graph.extremes import with_extremes_clamped
 from fakelowp.graph.movement import MOVES, reshaping
@@ -133,6 +134,7 @@ class Stepper:
         named = {name: np.asarray(each) for name, each in zip(node.outputs, results, strict=False) if name}
         return named if len(results) >= len(node.outputs) else None
 
+    @process_flags
     def _compile(self, node: Node, live: Tensors, emulator: Emulator, mixed: bool) -> Program:
         graph, constants, inputs = self.graph, {}, {}
         for name in filter(None, node.inputs):
@@ -147,6 +149,7 @@ class Stepper:
         return emulator.compile(piece)
 
 
+@process_flags
 def _call(program: Program, node: Node, live: Tensors, steps: Tensors | None) -> Tensors:
     feeds = {name: live[name] for name in node.inputs if name}
     if steps is None or not isinstance(program, Walk):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fakelowp.errors import Error, unknown
+from fakelowp.float_flags import default_flags
 from fakelowp.operators import COMPUTING
 from fakelowp.profiles import Format, parse_format
 from fakelowp.profiles.formats import format_of
@@ -78,6 +79,7 @@ def float_dtype(given: Any) -> np.dtype:
     return dtype
 
 
+@default_flags
 def build(
     blueprint: Blueprint, choose: Choose = itemgetter(0), choose_main_size: Choose | None = None
 ) -> Case:
@@ -87,6 +89,7 @@ def build(
     return sketch.finish()
 
 
+@default_flags
 def case_at(
     operator: str,
     seed: int,

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from fakelowp.float_flags import default_flags
 from fakelowp.profiles.formats import BF16, FP16, FP32, Format, format_of
 
 Shape = tuple[int, ...]
@@ -204,6 +205,7 @@ FOR_LONG_SUMS = ("cancellation", "one_sign")
 REGIMES = tuple(_REGIMES)
 
 
+@default_flags
 def draw_values(
     rng: np.random.Generator,
     regime: str,

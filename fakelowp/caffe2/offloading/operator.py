@@ -13,6 +13,7 @@ from fakelowp.caffe2.offloading.planning import converted
 from fakelowp.checking.running import Compiled
 from fakelowp.deadlines import outside_deadline
 from fakelowp.errors import Error
+from fakelowp.float_flags import process_flags
 from fakelowp.frontends.caffe2.arguments import Arguments
 from fakelowp.frontends.caffe2.blobs import Blob, Int8Tensor, to_blob, to_tensors
 from fakelowp.frontends.caffe2.draft import Draft
@@ -137,7 +138,9 @@ class OnnxifiOperator:
             return Compiled(self._backend, graph) if graph.nodes else lambda feeds: dict(feeds)
         outputs = {name: draft.type(name) for name in graph.outputs}
         sequence, timeout = self._arguments.integer("max_seq_size", 1), self._arguments.integer("timeout", 0)
-        return compile_net(self._net, graph.inputs, draft.constants, outputs, sequence, timeout)
+        with process_flags:
+            program = compile_net(self._net, graph.inputs, draft.constants, outputs, sequence, timeout)
+        return process_flags(program)
 
     def _trimmed(self, results: Tensors, real: Mapping[str, Blob]) -> Tensors:
         """Cuts each output to the shape that it would have had without padding."""

@@ -8,6 +8,7 @@ import numpy as np
 from fakelowp.comparison.bound.discrete import Value, as_interval
 from fakelowp.comparison.bound.intervals import MINUS_INFINITY, PLUS_INFINITY, Array, Interval
 from fakelowp.comparison.bound.propagation import enclose
+from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph
 from fakelowp.profiles import Format, Profile, Rounding, load_profile
 from fakelowp.profiles.formats import format_of
@@ -36,6 +37,7 @@ class Judgement:
 
 
 @np.errstate(all="ignore")
+@default_flags
 def judge(
     graph: Graph,
     feeds: Mapping[str, Array],

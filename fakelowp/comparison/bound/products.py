@@ -21,6 +21,7 @@ from fakelowp.comparison.bound.intervals import (
 from fakelowp.comparison.bound.rules import rule
 from fakelowp.comparison.bound.sums import Terms, dot, summed, terms_of, total
 from fakelowp.comparison.bound.windows import under_taps
+from fakelowp.float_flags import blas_matmul
 from fakelowp.graph.layouts.attention import arrange_heads
 from fakelowp.graph.layouts.convolution import conv_windows, transposed_as_conv
 from fakelowp.graph.layouts.einsum import einsum
@@ -56,11 +57,11 @@ def gemm(
     if c is not None and beta != 1:
         c = also(claim.step(claim.scalar(beta) * c), np.array(beta == 0), ZERO)
     if alpha == 1:
-        return _biased(claim, terms_of(claim, a, b, np.matmul), c)
+        return _biased(claim, terms_of(claim, a, b, blas_matmul), c)
     # Either an operand or the sum is scaled.
     factor = claim.scalar(alpha)
     late = claim.step(factor * claim.step(dot(claim, a, b)))
-    early = _biased(claim, terms_of(claim, claim.step(factor * a), b, np.matmul), c)
+    early = _biased(claim, terms_of(claim, claim.step(factor * a), b, blas_matmul), c)
     return also(hull(early, claim.wide(late if c is None else late + c)), np.array(alpha == 0), c or ZERO)
 
 
@@ -72,7 +73,7 @@ def conv(
     filters, length = w.shape[0] // group, prod(w.shape[1:])
     patches = under_taps(x, tap_positions(x.shape[2:], windows))
     patches = patches.reshape((x.shape[0], group, length, prod(windows.counts)))
-    terms = terms_of(claim, w.reshape((group, filters, length)), patches, np.matmul, sparse=True)
+    terms = terms_of(claim, w.reshape((group, filters, length)), patches, blas_matmul, sparse=True)
     y = _biased(claim, terms, b and b.reshape((group, filters, 1)))
     return y.reshape((x.shape[0], w.shape[0], *windows.counts))
 
@@ -97,7 +98,7 @@ def einstein_sum(claim: Claim, *operands: Interval, equation: str) -> Interval:
         return claim.step.storing(claim.wide(result))
 
     def exact(arrays: list[Array]) -> Array:
-        return einsum(equation, arrays, lambda x: x.sum(axis=-1), np.matmul)
+        return einsum(equation, arrays, lambda x: x.sum(axis=-1), blas_matmul)
 
     y = einsum(equation, operands, lambda x: stage(total(claim, x)), lambda a, b: stage(dot(claim, a, b)))
     if len(stages) < 2:

@@ -22,6 +22,7 @@ from fakelowp.comparison.bound.intervals import (
     exactly,
 )
 from fakelowp.comparison.ulps import holds
+from fakelowp.float_flags import blas_matmul
 
 # Sums the products of two arrays' elements in some pattern, as numpy.matmul does.
 Contraction = Callable[[Array, Array], Array]
@@ -191,7 +192,7 @@ def summed(claim: Claim, terms: Terms) -> Interval:
 
 
 def dot(claim: Claim, a: Interval, b: Interval, sparse: bool = False) -> Interval:
-    return summed(claim, terms_of(claim, a, b, np.matmul, sparse))
+    return summed(claim, terms_of(claim, a, b, blas_matmul, sparse))
 
 
 def plain(claim: Claim) -> Claim:
