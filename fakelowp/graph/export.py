@@ -1,7 +1,9 @@
 """A graph as an ONNX model, from which frontends.onnx_model reads the same graph back."""
 
 import math
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -150,9 +152,24 @@ def _fields(message: Any, but: str) -> dict[str, Any]:
 
 def save_onnx(graph: Graph, path: Path, ranks: Mapping[str, int] | None = None) -> None:
     """Weights too large for one file go in `<path>.data`."""
+    _save(to_onnx(graph, ranks), path)
+
+
+def _save(model: onnx.ModelProto, path: Path) -> None:
     beside = path.with_name(f"{path.name}.data")
-    model, data = split_weights(to_onnx(graph, ranks), beside.name)
+    model, data = split_weights(model, beside.name)
     with replacing(path) as scratch:
         scratch.write_bytes(model.SerializeToString())
         if data:
             write_file(beside, data)
+
+
+@contextmanager
+def bytes_or_path(model: onnx.ModelProto) -> Iterator[bytes | str]:
+    """The serialised model, or the path of a temporary copy if it is too large for that."""
+    if weight_bytes(model) <= MAX_INLINE_BYTES:
+        yield model.SerializeToString()
+        return
+    with tempfile.TemporaryDirectory(prefix="fakelowp-model-", ignore_cleanup_errors=True) as folder:
+        _save(model, path := Path(folder, "model.onnx"))
+        yield str(path)

@@ -26,7 +26,8 @@ def small_protobufs(monkeypatch):
     serialize = onnx.ModelProto.SerializeToString
 
     def limited(model):
-        assert len(data := serialize(model)) < 4000, "too large for a protobuf"
+        data = serialize(model)
+        assert len(data) < 4000, "too large for a protobuf"
         return data
 
     monkeypatch.setattr(export, "MAX_INLINE_BYTES", 4000)

@@ -14,7 +14,7 @@ from fakelowp.backends.compilers.base import Compiler, Executable, trains
 from fakelowp.backends.runtime import Shortcuts
 from fakelowp.errors import Error, unknown
 from fakelowp.graph import Graph, Node
-from fakelowp.graph.export import split_weights
+from fakelowp.graph.export import bytes_or_path
 
 # It reads this while it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -92,15 +92,10 @@ class OnnxRuntime(Compiler):
             options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
         if self._provider != _CPU:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        model, weights = split_weights(model, "weights")
-        if weights:
-            options.add_external_initializers_from_files_in_memory(["weights"], [weights], [len(weights)])
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(),
-            options,
-            providers=[(self._provider, self._provider_options)],
-            enable_fallback=False,
-        )
+        with bytes_or_path(model) as source:
+            session = onnxruntime.InferenceSession(
+                source, options, providers=[self._provider], enable_fallback=False
+            )
         if session.get_providers()[0] != self._provider:
             raise Error(f"ONNX Runtime could not start {self._provider}; check its drivers and libraries")
         names = [value.name for value in model.graph.input]
