@@ -118,7 +118,7 @@ def replacing(path: Path) -> Iterator[Path]:
         raise Error(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def write_file(path: Path, content: bytes | bytearray | str) -> None:
+def write_file(path: Path, content: bytes | str) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 

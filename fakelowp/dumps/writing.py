@@ -1,6 +1,5 @@
 """Writes a dump's folder. docs/dumps.md defines the format."""
 
-import hashlib
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 from fakelowp.dumps.folders import appearing_whole, dump_root, unique_name
 from fakelowp.dumps.record import Dump, Side
 from fakelowp.dumps.wording import replay_command
+from fakelowp.files import file_sha256
 from fakelowp.frontends.tensor_files import write_tensors
-from fakelowp.graph.export import split_weights
+from fakelowp.graph.export import save_onnx
 from fakelowp.profiles import Profile
 from fakelowp.strict_json import to_json
 
@@ -26,8 +26,6 @@ def write_dump(dump: Dump, parent: Path | None = None, name: str | None = None) 
     operators = dict.fromkeys(node.op for node in dump.graph.nodes)
     label = "-".join(operators) if len(operators) <= 3 else dump.graph.name
     folder = (parent or dump_root()).absolute() / (name or unique_name(label))
-    proto, weights = split_weights(dump.graph.to_onnx(), WEIGHTS)
-    model = proto.SerializeToString()
     arrays = {
         "inputs": dump.feeds,
         "actual": dump.actual,
@@ -53,19 +51,18 @@ def write_dump(dump: Dump, parent: Path | None = None, name: str | None = None) 
         "placement": dump.placement,
         "versions": dump.versions,
         "libraries": dump.libraries,
-        "model_sha256": hashlib.sha256(model).hexdigest(),
-        **({"weights_sha256": hashlib.sha256(weights).hexdigest()} if weights else {}),
         "arrays": list(present),
     }
     texts = {
-        MANIFEST: to_json(manifest) + "\n",
         SUMMARY: f"{dump.summary}\n\nTo run it again, wherever this folder now is:\n  {command}\n",
         STDERR: dump.stderr,
     }
     with appearing_whole(folder) as scratch:
-        (scratch / MODEL).write_bytes(model)
-        if weights:
-            (scratch / WEIGHTS).write_bytes(weights)
+        save_onnx(dump.graph, scratch / MODEL)
+        manifest["model_sha256"] = file_sha256(scratch / MODEL)
+        if (scratch / WEIGHTS).exists():
+            manifest["weights_sha256"] = file_sha256(scratch / WEIGHTS)
+        texts[MANIFEST] = to_json(manifest) + "\n"
         for file, tensors in present.items():
             write_tensors(scratch / file, tensors)
         for file, text in texts.items():

@@ -122,28 +122,15 @@ def weight_bytes(model: onnx.ModelProto) -> int:
     )
 
 
-def split_weights(model: onnx.ModelProto, location: str) -> tuple[onnx.ModelProto, bytearray]:
-    """A model that can be serialised, and the content of the file at `location` that it refers to.
-
-    A model that fits in a protobuf comes back as it is, with no data.
-    """
-    data = bytearray()
+def split_weights(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
+    """A model that can be serialised, and the initializers that were left out to make it so."""
     if weight_bytes(model) <= MAX_INLINE_BYTES:
-        return model, data
-    graph = onnx.GraphProto(**_fields(model.graph, but="initializer"))
+        return model, []
+    graph, large = onnx.GraphProto(**_fields(model.graph, but="initializer")), []
     for tensor in model.graph.initializer:
-        if math.prod(tensor.dims) <= _INLINE_ELEMENTS or not tensor.HasField("raw_data"):
-            graph.initializer.append(tensor)
-            continue
-        data += bytes(-len(data) % _PAGE)
-        offset = len(data)
-        data += tensor.raw_data
-        stub = graph.initializer.add(
-            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, data_location=tensor.EXTERNAL
-        )
-        for key, value in (("location", location), ("offset", offset), ("length", len(data) - offset)):
-            stub.external_data.add(key=key, value=str(value))
-    return onnx.ModelProto(**_fields(model, but="graph"), graph=graph), data
+        is_large = math.prod(tensor.dims) > _INLINE_ELEMENTS and tensor.HasField("raw_data")
+        (large if is_large else graph.initializer).append(tensor)
+    return onnx.ModelProto(**_fields(model, but="graph"), graph=graph), large
 
 
 def _fields(message: Any, but: str) -> dict[str, Any]:
@@ -156,12 +143,23 @@ def save_onnx(graph: Graph, path: Path, ranks: Mapping[str, int] | None = None) 
 
 
 def _save(model: onnx.ModelProto, path: Path) -> None:
+    model, large = split_weights(model)
+    if not large:
+        write_file(path, model.SerializeToString())
+        return
     beside = path.with_name(f"{path.name}.data")
-    model, data = split_weights(model, beside.name)
-    with replacing(path) as scratch:
-        scratch.write_bytes(model.SerializeToString())
-        if data:
-            write_file(beside, data)
+    with replacing(path) as model_scratch, replacing(beside) as scratch, scratch.open("wb") as file:
+        for tensor in large:
+            file.write(bytes(-file.tell() % _PAGE))
+            place = {"location": beside.name, "offset": file.tell(), "length": file.write(tensor.raw_data)}
+            model.graph.initializer.add(
+                name=tensor.name,
+                dims=tensor.dims,
+                data_type=tensor.data_type,
+                data_location=tensor.EXTERNAL,
+                external_data=[{"key": key, "value": str(value)} for key, value in place.items()],
+            )
+        model_scratch.write_bytes(model.SerializeToString())
 
 
 @contextmanager

@@ -46,6 +46,14 @@ class Iree(Compiler):
             raise Unsupported("IREE has no lowering for it")
 
     def _build(self, model: onnx.ModelProto) -> Executable:
+        # Weights past 2 GiB go in as arguments, since the compiler would hold several copies of a constant.
+        model, large = split_weights(model)
+        model.graph.input.extend(
+            onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in large
+        )
+        weights = [
+            runtime.asdevicearray(self._config.device, onnx.numpy_helper.to_array(each)) for each in large
+        ]
         source = _imported(model).get_asm(binary=True)
         try:
             binary = compiler.compile_str(source, input_type="onnx", extra_args=_FLAGS)
@@ -60,18 +68,14 @@ class Iree(Compiler):
         several = len(model.graph.output) > 1
 
         def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-            results = main(*arrays)
+            results = main(*arrays, *weights)
             return [np.array(result.to_host()) for result in (results if several else [results])]
 
         return run
 
 
 def _imported(model: onnx.ModelProto) -> Any:
-    weights = model.graph.initializer
-    model = onnx.shape_inference.infer_shapes(split_weights(model, "weights")[0], data_prop=True)
-    for tensor, whole in zip(model.graph.initializer, weights, strict=True):
-        if tensor.external_data:
-            tensor.CopyFrom(whole)
+    model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     model.graph.name = "main"
     info = onnx_importer.ModelInfo(model)
     context = ir.Context()
