@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple, replace
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from fakelowp.errors import Error, Unsupported, unknown
@@ -21,6 +23,8 @@ from fakelowp.graph import Graph
 
 def from_module(module: torch.nn.Module, feeds: Mapping[str, Any]) -> tuple[Graph, dict[str, Any]]:
     """The module's inference for inputs of these shapes, and the feeds under the graph's names."""
+    _refuse_compiled_parts(module)
+    _warn_of_training(module)
     arguments, keywords = _arguments(module, feeds)
     parameters = (each for each in module.parameters() if each.is_floating_point())
     real = getattr(next(parameters, None), "dtype", None)
@@ -33,6 +37,57 @@ def from_module(module: torch.nn.Module, feeds: Mapping[str, Any]) -> tuple[Grap
         if isinstance(leaf, np.ndarray | torch.Tensor)
     }
     return _graph(program, list(tensors), type(module).__name__), tensors
+
+
+def _compiled(what: str) -> Unsupported:
+    return Unsupported(
+        f"{what} is compiled with torch.compile, and its export would run the uncompiled code instead; "
+        "if that is what you want, pass it uncompiled (a compiled module keeps it in `_orig_mod`)"
+    )
+
+
+def _refuse_compiled_parts(module: torch.nn.Module) -> None:
+    for path, each in module.named_modules():
+        # torch.compile(module) and a compiled `forward` have the first mark, and module.compile() the second.
+        is_wrapped = hasattr(each.forward, "_torchdynamo_inline") or hasattr(each, "dynamo_ctx")
+        if (is_wrapped and not hasattr(each.forward, "_torchdynamo_disable")) or each._compiled_call_impl:
+            raise _compiled(f"the submodule {path!r}" if path else "the module")
+
+
+class _CompiledCalls(TorchFunctionMode):
+    """Notes the compiled functions that a module calls, which the exporter steps into without a word."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        frame = None if torch.compiler.is_dynamo_compiling() else inspect.currentframe()
+        while frame and (caller := frame.f_back) and caller.f_code is not _export.__code__:
+            is_wrapper = caller.f_code.co_name == "compile_wrapper" and _is_torchs(caller)
+            # torch compiles some of its own operators.
+            if is_wrapper and not (_is_torchs(frame) and _is_torchs(caller.f_back or caller)):
+                self.names.append(frame.f_code.co_name)
+            frame = caller
+        return function(*arguments, **keywords or {})
+
+
+def _is_torchs(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("torch.")
+
+
+def _warn_of_training(module: torch.nn.Module) -> None:
+    for path, each in module.named_modules():
+        names = getattr(getattr(inspect.unwrap(each.forward), "__code__", None), "co_names", ())
+        drops_nothing = getattr(each, "p", getattr(each, "dropout", None)) == 0
+        if each.training and "training" in names and not drops_nothing:
+            name = f"{type(each).__name__} {path!r}" if path else type(each).__name__
+            warnings.warn(
+                f"{name} is in training mode, but a module is run in evaluation mode; "
+                "call .eval() on it to say that you mean that",
+                stacklevel=1,
+            )
+            return
 
 
 def _arguments(module: torch.nn.Module, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -80,16 +135,30 @@ def _quiet_inference(module: torch.nn.Module) -> Iterator[None]:
 
 def _export(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     try:
-        with _quiet_inference(module):
-            # The optimiser would fold BatchNorm into Conv, which is for a profile's rewrites to decide.
-            return torch.onnx.export(
-                module, arguments, kwargs=keywords, dynamo=True, optimize=False, verbose=False
+        from fakelowp.frontends.torch_interpolation import TRANSLATIONS
+
+        with _quiet_inference(module), _CompiledCalls() as compiled:
+            program = torch.onnx.export(
+                module,
+                arguments,
+                kwargs=keywords,
+                dynamo=True,
+                optimize=False,  # it would fold BatchNorm into Conv, which is for a profile to decide
+                verbose=False,
+                custom_translation_table=TRANSLATIONS,
             )
     except ImportError as error:
         raise Error(f"exporting a module needs {error.name}: run `pip install onnxscript`") from None
     except Exception as error:  # the module's own code runs here
-        cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
+        causes = [error]
+        while causes[-1].__cause__:
+            causes.append(causes[-1].__cause__)  # type: ignore[arg-type]
+        ours = next((each for each in causes if isinstance(each, Error)), None)
+        cause = str(ours or error.__cause__ or error).strip().splitlines() or [type(error).__name__]
         raise Unsupported(f"torch cannot export {type(module).__name__} to ONNX: {cause[0]}") from error
+    if compiled.names:
+        raise _compiled(f"the function {compiled.names[0]!r}, which the module calls,")
+    return program
 
 
 def _leaf_name(path: tuple[Any, ...], default: str) -> str:
@@ -104,7 +173,7 @@ def _graph(program: Any, input_names: list[str], name: str) -> Graph:
     output_names = [_leaf_name(path, "output") for path, _ in leaves]
     _rename(exported, [*exported.inputs], input_names)
     if len(output_names) == len(exported.outputs):
-        _rename(exported, [*exported.outputs], output_names)
+        _name_outputs(exported, output_names)
     # The weights stay where torch has them, rather than being copied into a protobuf and out again.
     weights = {
         key: np.asarray(value.const_value.numpy(), order="C") for key, value in exported.initializers.items()
@@ -117,10 +186,28 @@ def _graph(program: Any, input_names: list[str], name: str) -> Graph:
     return replace(graph.pruned(), inputs=inputs)
 
 
+def _name_outputs(exported: Any, names: list[str]) -> None:
+    """A tensor has one name, so an output that is also an input, or another output, is a copy."""
+    from onnxscript import ir
+
+    inputs = {value.name: value for value in exported.inputs}
+    named = set(exported.inputs)
+    for position, (value, name) in enumerate(zip(list(exported.outputs), names, strict=True)):
+        if inputs.get(name) is value:
+            continue
+        if name in inputs:
+            names[position] = f"output.{name}"
+        if value in named:
+            exported.append(copy := ir.node("Identity", [value], name=names[position]))
+            exported.outputs[position] = copy.outputs[0]
+        named.add(value)
+    _rename(exported, [*exported.outputs], names)
+
+
 def _rename(exported: Any, values: list[Any], names: list[str]) -> None:
     produced = [value for node in exported for value in node.outputs]
     others = {value.name: value for value in (*exported.inputs, *exported.initializers.values(), *produced)}
     for value, name in zip(values, names, strict=True):
-        if name in others and others[name] is not value:
+        if name in others and others[name] is not value and others[name].name == name:
             others[name].name = f"{name}/inner"
         value.name = name

@@ -14,6 +14,7 @@ import onnx
 
 from fakelowp.errors import Error
 from fakelowp.graph.custom import infer_custom
+from fakelowp.graph.layouts.resize import scaled_size
 from fakelowp.graph.model import Graph, Node, TensorType
 from fakelowp.graph.movement import INTEGER_OPERATORS, MOVES, PREDICATES
 from fakelowp.graph.own_types import own_output_types
@@ -82,6 +83,9 @@ class Inference:
             for name, type in known.items()
             if name in self.values
         }
+        if node.op == "Resize" and (scales := "".join(node.inputs[2:3])) in values:
+            # ONNX multiplies sizes by scales in float64, and the engines in fp32.
+            values[scales] = tensor_proto(_as_float64_needs(self.values[scales], known[node.inputs[0]], node))
         protos = {name: type_proto(type) for name, type in known.items()}
         found = onnx.shape_inference.infer_node_outputs(schema, node_proto(node), protos, values)
         return [tensor_type(found[name]) if name in found else _UNKNOWN for name in node.outputs]
@@ -99,6 +103,16 @@ class Inference:
             function = PREDICATES.get(node.op) or INTEGER_OPERATORS.get(node.op)
         results = function(*arrays, **node.attributes) if function else ()
         return [*map(np.asarray, results if isinstance(results, tuple | list) else [results])]
+
+
+def _as_float64_needs(scales: np.ndarray, x: TensorType, node: Node) -> np.ndarray:
+    axes = node.attributes.get("axes") or range(scales.size)
+    sizes = [x.shape[axis] if x.shape else None for axis in axes]
+    short = [
+        isinstance(size, int) and int(size * scale) < scaled_size(size, scale)
+        for size, scale in zip(sizes, scales.tolist(), strict=True)
+    ]
+    return np.where(short, np.nextafter(scales, np.inf), scales)
 
 
 def _with_one_float_type(node: Node, types: dict[str, TensorType]) -> dict[str, TensorType]:

@@ -87,11 +87,7 @@ def resize(
 ) -> Interval:
     """Devices work out coordinates in fp32, so each may drift a little either way."""
     taps_at = partial(resize_taps, x.shape, *geometry, **attributes)
-    plans = [taps_at()]
-    sizes = [(x.shape[taps.axis], taps.outside.size) for taps in plans[0]]
-    whole_ratios = all(0 in pair or max(pair) % min(pair) == 0 for pair in sizes)
-    if attributes.get("mode", "nearest") != "nearest" or not whole_ratios:
-        plans += [taps_at(drift=side * 4 * claim.wide.unit) for side in (-1, 1)]
+    plans = [taps_at(drift=side * 4 * claim.wide.unit) for side in (0, -1, 1)]
     if attributes.get("mode", "nearest") != "nearest":
         x = _near_specials(x, {*range(2, len(x.shape))} - {taps.axis for taps in plans[0]})
     return reduce(hull, (_resized(claim, x, plan, claim.scalar(extrapolation_value)) for plan in plans))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import ceil, isfinite
+from math import ceil, frexp, isfinite
 
 import numpy as np
 
@@ -70,7 +70,11 @@ def resize_taps(
         size = shape[axis]
         if (scale, count, region) == (1, size, (0, 1)):
             continue
-        source = _sources(coordinate_transformation_mode, size, count, scale, *region) + drift * size
+        source = _sources(coordinate_transformation_mode, size, count, scale, *region)
+        if mode == "nearest" and not crops:
+            source = _snapped(source, 2.0**-23 if scales is not None and scales.size else 2.0**-50)
+        if mode != "nearest" or crops or not _is_exact(scale, size, count):
+            source = source + drift * size
         outside = crops & ((source < 0) | (source > size - 1))
         if mode == "nearest":
             indices, weights = _NEAREST[nearest_mode](source)[None], None
@@ -96,9 +100,11 @@ def _targets(
         raise Error(f"it needs either scales or sizes, with one entry for each of {len(given)} axes")
     values = present[0].tolist()
     if present[0] is scales:
+        with np.errstate(over="ignore"):
+            values = present[0].astype(np.float32).tolist()
         if not all(isfinite(scale) and scale > 0 for scale in values):
             raise Error(f"the scales {values} must be positive")
-        return [(scale, int(scale * size)) for scale, size in zip(values, given, strict=True)]
+        return [(scale, scaled_size(size, scale)) for scale, size in zip(values, given, strict=True)]
     if any(count < 0 or (count and not size) for count, size in zip(values, given, strict=True)):
         raise Error(f"axes of sizes {given} cannot be resized to {values}")
     ratios = [count / size if size else 1.0 for count, size in zip(values, given, strict=True)]
@@ -108,6 +114,23 @@ def _targets(
         raise unknown("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     scale = min(ratios) if policy == "not_larger" else max(ratios)
     return [(scale, int(scale * size + 0.5)) for size in given]
+
+
+def scaled_size(size: int, scale: float) -> int:
+    """The product is rounded to fp32, as in ONNX Runtime, so 0.7 of 30 is 21, though fp32's 0.7 is less."""
+    product = size * scale
+    return int(np.float32(product) if product < 2**24 else product)
+
+
+def _snapped(source: np.ndarray, error: float) -> np.ndarray:
+    """A coordinate that misses a whole or a half only by the scale's relative error is meant to be on it."""
+    halves = np.round(2 * source) / 2
+    return np.where(np.abs(source - halves) <= error * (np.abs(source) + 0.5), halves, source)
+
+
+def _is_exact(scale: float, size: int, count: int) -> bool:
+    """Whether fp32 surely finds the nearest inputs: a whole number of copies, or every 2ⁿth input."""
+    return scale * size == count and (float(scale).is_integer() or frexp(scale)[0] == 0.5)
 
 
 def _sources(
