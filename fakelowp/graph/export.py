@@ -28,6 +28,7 @@ from fakelowp.graph.schemas import (
 
 PRODUCER = "fakelowp"
 PINNED_KEY, MODULE_KEY, MIXED_KEY = "fakelowp.pinned", "fakelowp.module", "fakelowp.mixed"
+OPSET_KEY = "fakelowp.opset"
 
 # From this opset on, operators only gain inputs, attributes and types. Runtimes lag behind the newest.
 LOWEST_OPSET = 18
@@ -39,7 +40,7 @@ _REDEFINED = {"GroupNormalization": 21, "GridSample": 20, "DFT": 20}
 _NEW_WORDS = {("Pad", "wrap"): 19, ("Resize", "half_pixel_symmetric"): 19}
 
 
-def _admits(op: str, opset: int, attributes: frozenset[str], dtypes: tuple[np.dtype | None, ...]) -> bool:
+def admits(op: str, opset: int, attributes: frozenset[str], dtypes: tuple[np.dtype | None, ...]) -> bool:
     schema = schema_of(op, opset)
     if not schema or len(dtypes) > schema.max_input or not attributes <= attribute_types(op, opset).keys():
         return False
@@ -63,7 +64,7 @@ def _lowest_opset(op: str, attributes: frozenset[str], dtypes: tuple[np.dtype | 
         opset
         for known in (dtypes, (None,) * len(dtypes))
         for opset in opsets
-        if _admits(op, opset, attributes, known)
+        if admits(op, opset, attributes, known)
     )
     return next(choices, LOWEST_OPSET)
 
@@ -106,6 +107,8 @@ def to_onnx(graph: Graph, ranks: Mapping[str, int] | None = None) -> onnx.ModelP
         model.graph.initializer.add().CopyFrom(tensor_proto(array, name))  # `append` stops at 2 GiB
     if graph.mixed is not None:
         model.metadata_props.add(key=MIXED_KEY, value=str(graph.mixed).lower())
+    if graph.opset is not None:
+        model.metadata_props.add(key=OPSET_KEY, value=str(graph.opset))
     opset = max((_opset_for(node, graph) for node in graph.nodes), default=LOWEST_OPSET)
     model.opset_import.add(domain="", version=opset)
     model.ir_version = max(helper.find_min_ir_version_for(list(model.opset_import)), _METADATA_IR_VERSION)

@@ -67,6 +67,7 @@ class Graph:
     # of a mixed graph needs to be told, since it may have just one.
     mixed: bool | None = None
     sources: tuple[Path, ...] = ()  # the files that it was read from
+    opset: int | None = None  # that of the ONNX model that it was read from
 
     @cached_property
     def producers(self) -> dict[str, Node]:

@@ -85,6 +85,7 @@ def cutter(graph: Graph) -> Callable[[Sequence[Node]], Graph]:
             {name: graph.constants[name] for name in reads if name in graph.constants},
             graph.name,
             mixed,
+            opset=graph.opset,
         )
 
     return cut
