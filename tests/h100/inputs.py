@@ -134,5 +134,5 @@ class ScaledCall(NamedTuple):
 
 SCALED_CALLS = [
     ScaledCall(*each)
-    for each in product((128, 256, 640, 1024, 4096), ("tensor", "row"), (False, True), ("bf16", "fp32"))
+    for each in product((48, 256, 640, 4096, 16384), ("tensor", "row"), (False, True), ("bf16", "fp32"))
 ]
