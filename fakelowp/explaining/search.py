@@ -13,6 +13,10 @@ from fakelowp.profiles import Profile
 _RUNS_TO_RANK_BY = 8
 _LEADS = 4
 _CLOSEST_TO_WEIGH = 4
+# A sweep names a cause by the single changes that fit its shrunk case, so those get more time.
+_SHRUNK_ELEMENTS = 4096
+_ROUNDS_OF_SINGLES = 2
+_EXTRA_SECONDS_FOR_SINGLES = 30
 
 
 class Search:
@@ -32,6 +36,11 @@ class Search:
         self._thorough = thorough
         self._operators = sorted({node.op for node in graph.nodes})
         self._deadline = time.process_time() + seconds
+        is_shrunk = (
+            sum(array.size for array in (*runs[0].feeds.values(), *graph.constants.values()))
+            <= _SHRUNK_ELEMENTS
+        )
+        self._extra_seconds = _EXTRA_SECONDS_FOR_SINGLES if is_shrunk and not thorough else 0
         self._hardest_first = list(runs[1:])
         self._fitting_the_case: list[Changes] = []
 
@@ -51,8 +60,9 @@ class Search:
 
     def smallest(self) -> list[Changes]:
         """All that fit in the first round in which any does."""
-        for candidates in self._rounds():
-            matches = [changes for changes in self._in_time(candidates) if self.fits(changes)]
+        for number, candidates in enumerate(self._rounds()):
+            extra = self._extra_seconds if number < _ROUNDS_OF_SINGLES else 0
+            matches = [changes for changes in self._in_time(candidates, extra) if self.fits(changes)]
             if matches or not self.complete:
                 return matches
         return []
@@ -71,9 +81,9 @@ class Search:
     def _program(self, changes: Changes) -> Program:
         return self.runner.program(applied(changes, self.base))
 
-    def _in_time(self, candidates: Iterable[Changes]) -> Iterator[Changes]:
+    def _in_time(self, candidates: Iterable[Changes], extra_seconds: float = 0) -> Iterator[Changes]:
         for changes in candidates:
-            if time.process_time() > self._deadline:
+            if time.process_time() > self._deadline + extra_seconds:
                 self.complete = False
                 return
             yield changes

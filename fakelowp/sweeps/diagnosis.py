@@ -51,10 +51,14 @@ def shrunk(examples: Examples, case: Case, finding: Finding) -> tuple[Case, Find
     return case, smallest
 
 
+def settings_of(dump: Dump) -> list[str]:
+    """Single settings that each explain it. Which pairs fit depends on how far the search got in its time."""
+    return [match for match in dump.matches[:_MOST_SETTINGS] if match.count("=") == 1]
+
+
 def signs_of(examples: Examples, case: Case, finding: Finding, dump: Dump, seen: list[str]) -> list[str]:
     """The settings that each explain the failure. Failing that its symptoms, which any fault may share."""
-    # Which pairs of settings fit depends on how far the search got in its time.
-    if settings := [match for match in dump.matches[:_MOST_SETTINGS] if match.count("=") == 1]:
+    if settings := settings_of(dump):
         return settings
     signs = {*seen, symptom(finding)}
     if finding.verdict == Verdict.WRONG_ANSWER and LARGE_ERROR not in signs:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import tomli_w
 
+from fakelowp.checking import Verdict
 from fakelowp.errors import Error
 from fakelowp.files import MAX_TOML_BYTES, decode_text, read_bytes, write_file
 from fakelowp.sweeps.records import Cause
 from fakelowp.sweeps.settings import fits, parse_settings, read_versioned, tables, text
+from fakelowp.sweeps.symptoms import released_symptom
 
 VERSION = 1
 
@@ -35,6 +37,8 @@ class Known:
 def marked(cause: Cause, known: Sequence[Known]) -> Cause:
     """Settings are rival names for one fault, so any will do. Each symptom may be a fault of its own."""
     needed = [cause.signs] if cause.is_explained else [[sign] for sign in cause.signs]
+    if cause.verdict != Verdict.WRONG_ANSWER:
+        needed = [[*signs, released_symptom(cause.verdict, cause.example.headline)] for signs in needed]
     reasons = [next((entry.reason for entry in known if entry.covers(cause, signs)), "") for signs in needed]
     return replace(cause, known=reasons[0] if reasons and all(reasons) else "")
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Protocol
 
 from fakelowp import __version__
+from fakelowp.sweeps.builds import changes, shared_code
 from fakelowp.sweeps.known import Known, marked
 from fakelowp.sweeps.plan import Cell, Plan
 from fakelowp.sweeps.records import FIXED, FLAKY, STILL_FAILING, Cause, Night, Tally
@@ -34,27 +35,45 @@ def _now() -> str:
 
 
 class NightRun:
-    """Hold the store's turn for the plan while this lives."""
+    """The caller locks the plan with `Store.turn`, so that two runs of it cannot overlap."""
 
     def __init__(self, plan: Plan, store: Store, workers: Workers | None, progress: Progress) -> None:
         self._plan, self._store, self._workers, self._progress = plan, store, workers, progress
         self._shelf = Shelf(store)
-        self._setups = {cell.name: Setup(cell.pair, plan.libraries) for cell in plan.cells}
-        key = plan.key
+        code = shared_code(plan.libraries)
+        self._setups = {cell.name: Setup(cell.pair, plan.libraries, code) for cell in plan.cells}
+        key, build = plan.key, plan.build
         with store.transaction():
-            self._open = store.causes(stage="open")
             earlier = [(number, night) for number, night in store.nights().items() if night.key == key]
-            if earlier and not earlier[-1][1].finished:
-                self.number, self._night = earlier[-1]
+            last_number, last = earlier[-1] if earlier else (0, None)
+            if last and not last.finished and last.build == build:
+                self.number, self._night = last_number, last
             else:
-                next_seed = earlier[-1][1].seed + 1 if earlier else 0
-                self._night = Night(key, next_seed if plan.seed is None else plan.seed, _now(), __version__)
+                if last and not last.finished:
+                    changed = ", ".join(changes(last.build, build))
+                    progress.say(
+                        f"night {last_number} is not resumed, since {changed} changed; starting anew"
+                    )
+                    self._abandon(last_number)
+                next_seed = last.seed + bool(last.finished) if last else 0
+                seed = next_seed if plan.seed is None else plan.seed
+                self._night = Night(key, seed, _now(), __version__, build=build)
                 self.number = store.save_night(self._night)
                 for cell in plan.cells:  # so that one which is never reached is seen not to be
                     store.add_tally(self.number, cell.name, cell.operator, Tally())
+            self._open = store.causes(stage="open")
             self._order = self._least_tested_first([number for number, _ in earlier if number != self.number])
             self._tallies_so_far = list(store.tallies(self.number).values())
         self.resumed = sum(tally.examples for tally in self._tallies_so_far)
+
+    def _abandon(self, number: int) -> None:
+        """Leaves the failures that the night had found open, to be replayed on the new build."""
+        store = self._store
+        for row in store.causes(number):
+            store.remove_cause(row.id)
+            if row.cause.first_night == number and not store.is_done(number, f"lead {row.id}"):
+                store.add_cause(number, "open", row.cause)
+        store.forget_tasks(number)
 
     def _least_tested_first(self, nights: Sequence[int]) -> list[Cell]:
         """So that nights which are too short for every cell do not all miss the same ones."""
@@ -77,19 +96,16 @@ class NightRun:
     def _causes(self) -> list[Cause]:
         return grouped(row.cause for row in self._store.causes(self.number, "found"))
 
-    def _replays(self) -> list[Replay | Diagnose]:
+    def _replays(self) -> list[Replay]:
         swept = {(cell.name, cell.operator) for cell in self._plan.cells}
-        tasks: list[Replay | Diagnose] = []
+        tasks = []
         for row in self._open:
             cause, name = row.cause, f"replay {row.id}"
             if swept.isdisjoint((cause.pair, each) for each in (cause.culprit, cause.example.operator)):
                 continue
             cause = replace(cause, found_in={}, status=FLAKY if cause.status == FLAKY else STILL_FAILING)
             setup, dump = self._setups[cause.pair], self._shelf.read(cause)
-            # Without its dump, the example can still be drawn again.
-            tasks.append(
-                Replay(setup, name, cause, dump) if dump else Diagnose(setup, name, replace(cause, dump=""))
-            )
+            tasks.append(Replay(setup, name, cause if dump else replace(cause, dump=""), dump, self.number))
         return tasks
 
     def _investigate(self, phase: str, tasks: Iterable[Replay | Diagnose]) -> None:

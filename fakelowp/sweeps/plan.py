@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from fakelowp.errors import Error
 from fakelowp.files import user_path
 from fakelowp.graph.custom import LIBRARY_PATHS
 from fakelowp.strategies import REGIMES
+from fakelowp.sweeps.builds import build_of
 from fakelowp.sweeps.drawing import default_operators, is_custom, operators_named, require_cases
 from fakelowp.sweeps.pairs import Pair, load_bench
 from fakelowp.sweeps.settings import MOST_EXAMPLES, PLAN_KEYS, SWEEP_KEYS, parse_settings, read_versioned
@@ -46,12 +48,16 @@ class Plan:
 
     @property
     def key(self) -> str:
-        """Equal for two commands that would run the same examples, so that one can resume the other."""
+        """Equal for two commands that would run the same examples, whatever the build of the backends."""
         cells = [
             (cell.name, cell.operator, cell.examples, [file.text for file in cell.pair.files])
             for cell in sorted(self.cells, key=lambda cell: (cell.name, cell.operator))
         ]
         return hashlib.sha256(repr((__version__, cells, self.seed, self.seconds)).encode()).hexdigest()[:16]
+
+    @cached_property
+    def build(self) -> dict[str, str]:
+        return build_of((cell.pair for cell in self.cells), self.libraries)
 
     @property
     def examples(self) -> int | None:

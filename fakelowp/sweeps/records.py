@@ -32,6 +32,7 @@ class Night:
     fakelowp: str
     finished: str = ""
     seconds: float = 0.0
+    build: dict[str, str] = field(default_factory=dict)  # a version or a digest for each part that ran
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def encode(record: Any) -> str:
 
 
 def decode(kind: type[Record], text: Any) -> Record:
-    """Raises ValueError unless the text has exactly this record's form."""
+    """Raises ValueError unless the text has this record's form. Fields with defaults may be absent."""
     try:
         return _typed(kind, json.loads(text))
     except (TypeError, RecursionError, OverflowError) as error:
@@ -131,8 +132,9 @@ def decode(kind: type[Record], text: Any) -> Record:
 def _typed(kind: Any, value: Any) -> Any:
     container = get_origin(kind)
     if is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
-        if value.keys() == {each.name for each in fields(kind)}:
-            return kind(**{each.name: _typed(each.type, value[each.name]) for each in fields(kind)})
+        types = {each.name: each.type for each in fields(kind)}
+        if value.keys() <= types.keys():
+            return kind(**{name: _typed(types[name], each) for name, each in value.items()})
     elif container is dict and isinstance(value, dict):
         return {_typed(str, key): _typed(get_args(kind)[1], each) for key, each in value.items()}
     elif container is list and isinstance(value, list):

@@ -63,8 +63,11 @@ class Shelf:
 
     def forget_old_nights(self, tonight: int, max_disk: int) -> None:
         """History may take half of the cap."""
-        for number, night in self._store.nights().items():
-            if number != tonight and night.finished and self._store.size > max_disk // 2:
+        nights = self._store.nights()
+        newest = {night.key: number for number, night in nights.items()}
+        for number, night in nights.items():
+            is_over = night.finished or number != newest[night.key]
+            if number != tonight and is_over and self._store.size > max_disk // 2:
                 with self._store.transaction():
                     self._store.forget_night(number)
 

@@ -10,7 +10,7 @@ from fakelowp.errors import Error
 from fakelowp.files import check_version
 from fakelowp.sweeps.records import Cause, Interruption, Night, Tally, decode, encode
 
-VERSION = 1
+VERSION = 2  # it only adds fields to version 1's records
 FILE_NAME = "results.sqlite"
 APPLICATION_ID = int.from_bytes(b"FLWP")
 _BUSY_SECONDS = 120
@@ -49,11 +49,9 @@ def open_store(folder: Path, create: bool) -> Iterator["Store"]:
         with closing(sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None)) as connection:
             yield Store(path, connection, create)
     except sqlite3.Error as error:
-        if getattr(error, "sqlite_errorname", "").startswith(
-            ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
-        ):
+        if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             raise _damaged(path, error) from None
-        raise Interruption(f"cannot use {path}: {error}") from None
+        raise Interruption(f"cannot use {path} with SQLite {sqlite3.sqlite_version}: {error}") from None
 
 
 def _damaged(path: Path, reason: object) -> Error:
@@ -77,15 +75,18 @@ class Store:
                     self._rows(statement)
             if self._rows("PRAGMA application_id") != [(APPLICATION_ID,)]:
                 raise Error(f"{path} does not hold a sweep's results")
-            check_version(self._rows("PRAGMA user_version")[0][0], VERSION, path)
-        # A view or a trigger would be code, and could run for ever.
-        if schema != set(_TABLES):
-            raise _damaged(path, "its tables are not the ones that were written")
+            version = self._rows("PRAGMA user_version")[0][0]
+            check_version(version, VERSION, path)
+            # A view or a trigger would be code, and could run for ever.
+            if schema != set(_TABLES):
+                raise _damaged(path, "its tables are not the ones that were written")
+            if create and version < VERSION:
+                self._rows(f"PRAGMA user_version = {VERSION}")
 
     def _rows(self, sql: str, *parameters: Any) -> list[Any]:
         try:
             return self._connection.execute(sql, parameters).fetchall()
-        except (UnicodeError, MemoryError) as error:
+        except UnicodeDecodeError as error:
             raise _damaged(self.path, error) from None
 
     def _records(self, kind: type, keys: tuple[type, ...], sql: str, *parameters: Any) -> list[Any]:
@@ -134,9 +135,8 @@ class Store:
         return dict(self._records(Night, (int,), "SELECT id, record FROM nights ORDER BY id"))
 
     def save_night(self, night: Night, number: int | None = None) -> int:
-        return self._rows("INSERT OR REPLACE INTO nights VALUES (?, ?) RETURNING id", number, encode(night))[
-            0
-        ][0]
+        self._rows("INSERT OR REPLACE INTO nights VALUES (?, ?)", number, encode(night))
+        return self._rows("SELECT last_insert_rowid()")[0][0]
 
     def forget_night(self, number: int) -> None:
         """Its open causes stay."""

@@ -1,11 +1,10 @@
 """A first, cheap guess at which failures belong together."""
 
-import re
-
 import numpy as np
 
 from fakelowp.checking import Finding, Verdict
 from fakelowp.comparison.tensor import TensorComparison
+from fakelowp.sweeps.complaints import complaint, released_complaint
 
 LARGE_ERROR, LAST_BITS = "large error", "last bits"
 # The gravest symptom among a case's outputs is the one that names it.
@@ -18,22 +17,20 @@ _BY_GRAVITY = (
     "sign of zero",
 )
 _LAST_BITS = 3
-_VARYING = re.compile(r"""'[^']*'|"[^"]*"|\[[^\]]*\]|\([^)]*\)|\S*[/\\]\S*|\w*\d[\w.]*""")
 
 
 def symptom(finding: Finding) -> str:
     comparison = finding.comparison
     if finding.verdict != Verdict.WRONG_ANSWER or comparison is None:
-        return f"{finding.verdict}: {_gist(finding.headline)}"
+        return f"{finding.verdict}: {complaint(finding)}"
     if comparison.problems:
         return _BY_GRAVITY[0]
     return _BY_GRAVITY[min(_gravity(tensor) for tensor in comparison.tensors.values() if not tensor.ok)]
 
 
-def _gist(headline: str) -> str:
-    """A backend's complaint, less the names, shapes and addresses that differ each time."""
-    complaint = headline.partition(": ")[2] or headline
-    return " ".join(re.findall(r"[^\W\d]+", _VARYING.sub(" ", complaint))[:10])
+def released_symptom(verdict: str, headline: str) -> str:
+    """The sign that a failure with an error message has in files of version 1."""
+    return f"{verdict}: {released_complaint(headline)}"
 
 
 def _gravity(tensor: TensorComparison) -> int:

@@ -8,21 +8,20 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from fakelowp import __version__
 from fakelowp.checking import Finding, Verdict, examine, localise, make_dump
+from fakelowp.checking.replaying import reproduced
 from fakelowp.comparison.report import ULP_BINS
 from fakelowp.dumps import Dump
 from fakelowp.errors import Error
 from fakelowp.strategies import Case
 from fakelowp.strategies.shrinking import complexity
 from fakelowp.strategies.sizes import size_class
-from fakelowp.sweeps.diagnosis import culprit_of, shrunk, signs_of
+from fakelowp.sweeps.builds import changes, shared_code
+from fakelowp.sweeps.diagnosis import culprit_of, settings_of, shrunk, signs_of
 from fakelowp.sweeps.drawing import Examples
 from fakelowp.sweeps.pairs import Bench, Pair, load_bench
 from fakelowp.sweeps.records import FIXED, FLAKY, NEW, STILL_FAILING, UNSUPPORTED, Cause, Example, Tally
-from fakelowp.sweeps.symptoms import symptom
+from fakelowp.sweeps.symptoms import released_symptom, symptom
 from fakelowp.sweeps.triage import joined
 
 _RERUNS = 3
@@ -45,16 +44,13 @@ class Setup:
 
     pair: Pair
     libraries: tuple[Path, ...]
-    versions: tuple[str, str] = (__version__, np.__version__)
+    code: tuple[tuple[str, str], ...]
 
 
 @lru_cache(maxsize=256)
 def _prepare(setup: Setup) -> Bench:
-    if setup.versions != Setup.versions:
-        raise Error(
-            "a worker has fakelowp {} and NumPy {}, but the sweep has {} and {}, "
-            "so they would draw different cases".format(*Setup.versions, *setup.versions)
-        )
+    if differing := changes(dict(setup.code), dict(shared_code(setup.libraries))):
+        raise Error(f"a worker has another build of {' and '.join(differing)} than the sweep has")
     if setup.libraries:
         from fakelowp import library
 
@@ -163,10 +159,14 @@ class Diagnose:
         case, finding = shrunk(examples, case, failures[0])
         dump = make_dump(finding, example.seed)
         nodes, elements = complexity(case)
+        is_replay = cause.status != NEW  # its signs are an earlier night's
         found = replace(
             cause,
             culprit=culprit_of(finding),
-            signs=signs_of(examples, case, finding, dump, cause.signs),
+            verdict=str(finding.verdict),
+            signs=signs_of(
+                examples, case, finding, dump, [symptom(failures[0])] if is_replay else cause.signs
+            ),
             example=replace(example, nodes=nodes, elements=elements, headline=finding.headline),
             shrunk=True,
             explanation=dump.explanation,
@@ -176,25 +176,53 @@ class Diagnose:
 
 @dataclass(frozen=True)
 class Replay:
-    """Runs an earlier night's dump on tonight's backends."""
+    """Runs an earlier night's failure on tonight's backends. If it fails in another way, the cause is new."""
 
     setup: Setup
     name: str
     cause: Cause
-    dump: Dump
+    dump: Dump | None  # without it, the example is drawn again
+    night: int
 
     def __str__(self) -> str:
-        return f"the replay of {self.cause.dump}"
+        example = self.cause.example
+        return f"the replay of {self.cause.dump or f'example {example.index} of {example.operator}'}"
 
     def __call__(self) -> Outcome:
-        bench, dump = _prepare(self.setup), self.dump
+        if not self.dump:
+            sightings = Diagnose(self.setup, self.name, self.cause)().sightings
+            return Outcome([Sighting(self._dated(cause), dump) for cause, dump in sightings])
+        bench, dump, cause = _prepare(self.setup), self.dump, self.cause
         findings = [
             examine(
                 dump.graph, dump.feeds, bench.backend, bench.against, bench.criterion, dump.output_gradients
             )
-            for _ in range(_reruns(self.cause))
+            for _ in range(_reruns(cause))
         ]
-        return _with_status(self.cause, _status(findings))
+        status, failures = _status(findings), [finding for finding in findings if finding.failed]
+        if not failures or any(
+            finding.comparison is not None and reproduced(finding, dump) for finding in failures
+        ):
+            return _with_status(cause, status)
+        finding = next((each for each in failures if symptom(each) not in cause.signs), None)
+        if not finding:
+            return _with_status(cause, status)
+        dump = make_dump(finding, cause.example.seed)
+        found = replace(
+            cause,
+            verdict=str(finding.verdict),
+            signs=settings_of(dump) or [symptom(finding)],
+            example=replace(cause.example, headline=finding.headline),
+            status=status or cause.status,
+            explanation=dump.explanation,
+        )
+        return Outcome([Sighting(self._dated(found), dump)])
+
+    def _dated(self, found: Cause) -> Cause:
+        """Makes it new if it has no sign in common with the earlier failure."""
+        if set(self.cause.signs) & {*found.signs, released_symptom(found.verdict, found.example.headline)}:
+            return found
+        return replace(found, first_night=self.night, status=FLAKY if found.status == FLAKY else NEW)
 
 
 def _status(findings: Sequence[Finding | None]) -> str | None:

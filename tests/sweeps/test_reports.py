@@ -82,17 +82,19 @@ def test_the_page_in_a_browser(device):
     assert [Path("site", unquote(link)).is_file() for link in links if not link.startswith("#")] == [True] * 3
 
 
-def test_the_sample_store_of_version_1_is_reported_and_continued():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_sample_store_is_reported_and_continued(version):
     shutil.copytree(SAMPLE, "sample")
+    shutil.copy(SAMPLE.with_name(f"sweep-v{version}") / "results.sqlite", "sample")
     report = json.loads(invoke("report", "sample", "--json").stdout)
-    assert (report["examples"], report["night"]) == (70, 2)
+    assert (report["examples"], report["night"]) == (70, 1 + version)
     assert {each["op"]: (each["status"], each["known"]) for each in report["failures"]} == {
         "Mul": ("still failing", True),
         "Relu": ("still failing", False),
     }
     Path("sample/chip.toml").write_text('base = "fp16"')
     report = sweep("--plan", "sample/plan.toml", "--out", "sample", status=0)
-    assert (report["night"], len(report["fixed"])) == (3, 2)
+    assert (report["night"], len(report["fixed"])) == (2 + version, 2)
 
 
 def edited_sample(*statements):
@@ -105,7 +107,7 @@ def edited_sample(*statements):
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("PRAGMA user_version = 2", "newer fakelowp"),
+        ("PRAGMA user_version = 3", "newer fakelowp"),
         ("PRAGMA application_id = 1", "does not hold a sweep's results"),
         ("CREATE TRIGGER t AFTER INSERT ON done BEGIN DELETE FROM nights; END", "is damaged"),
         ("UPDATE causes SET record = json_set(record, '$.signs', 3)", "is damaged"),
@@ -118,6 +120,13 @@ def test_a_store_that_is_not_ours_to_read_is_refused_and_left_alone(statement, m
         result = invoke(*command)
         assert (result.exit_code, message in result.stderr) == (2, True)
     assert Path("sample/results.sqlite").read_bytes() == before
+
+
+def test_a_statement_that_sqlite_lacks_is_no_damage(monkeypatch):
+    monkeypatch.setattr("fakelowp.sweeps.store.Store.nights", lambda store: store._rows("SELECT novelty()"))
+    result = invoke("sweep", "Add", *CLEAN, "--out", "out")
+    assert (result.exit_code, "damaged" in result.stderr) == (2, False)
+    assert f"with SQLite {sqlite3.sqlite_version}" in result.stderr
 
 
 def test_a_store_cannot_point_outside_its_folder():
