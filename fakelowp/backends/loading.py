@@ -4,10 +4,12 @@ import inspect
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -123,9 +125,10 @@ def _load(spec: Spec, entry: Entry, *cache_key: object) -> Backend:
     if "isolate" in options:
         isolated = _flag(options["isolate"])
     else:
-        isolated = "timeout" in options or (entry.worker != "optional" and os.name == "posix")
-    if os.name != "posix" and (isolated or entry.worker == "own"):
-        raise Error(f"{spec} needs a worker process, which needs Linux or macOS")
+        isolated = "timeout" in options or entry.worker != "optional"
+    if (isolated or entry.worker == "own") and not _has_workers():
+        remedy = "" if entry.worker == "own" else "; isolate=false runs it in this process, with no timeout"
+        raise Error(f"{spec} needs a worker process, which needs Linux or macOS{remedy}")
     if entry.worker == "own" and not isolated:
         raise Error(f"{spec.name} runs in a second interpreter, so it cannot take isolate=false")
     plain, profile = spec.without("isolate", "timeout"), None
@@ -142,6 +145,10 @@ def _load(spec: Spec, entry: Entry, *cache_key: object) -> Backend:
     if profile and "timeout" not in options:
         return _factory(spec.name, entry)(profile)
     return _build(spec, entry)
+
+
+def _has_workers() -> bool:
+    return sys.platform != "win32" and os.name == "posix" and find_spec("fcntl") is not None
 
 
 def _build(spec: Spec, entry: Entry) -> Backend:

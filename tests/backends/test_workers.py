@@ -161,3 +161,29 @@ def test_killing_the_parent_leaves_no_orphans(faulty_plug_in, tmp_path):
         finally:
             parent.kill()
     wait_until(lambda: all(map(is_gone, pids.read_text().split())))
+
+
+def test_a_log_holds_only_what_its_request_printed(faulty_plug_in):
+    backend = load_backend("faulty,timeout=61")
+    run(backend, "Relu")
+    with pytest.raises(BackendFailure) as caught:
+        run(backend, "Log")
+    assert caught.value.stderr.startswith("running Log\n")
+
+
+ON_WINDOWS = """
+import importlib, os, pkgutil, signal, sys
+import numpy, onnx, llvmlite.binding, click, subprocess, tempfile, multiprocessing, uuid, random, logging
+sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "pwd", "grp"]))
+del os.register_at_fork, os.fork, os.killpg, signal.SIGKILL, signal.SIGUSR1
+sys.platform = "win32"
+from fakelowp.cli import main
+import fakelowp.backends.legacy, fakelowp.backends.workers.host, fakelowp.sweeps.running
+main(["sweep", "Relu", "--backend", "onnxifi"])
+"""
+
+
+def test_windows_gets_a_plain_refusal():
+    done = subprocess.run([sys.executable, "-c", ON_WINDOWS], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+    assert "needs Linux or macOS; isolate=false runs it" in done.stderr

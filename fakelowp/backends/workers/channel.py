@@ -7,7 +7,6 @@ A message is JSON followed by the bytes of its arrays. Nothing is pickled.
 from __future__ import annotations
 
 import faulthandler
-import fcntl
 import json
 import os
 import runpy
@@ -85,6 +84,8 @@ def receive(channel: socket.socket) -> Any:
 def _die_with_parent(lifeline: int) -> None:
     """Has the kernel kill this process group when the pipe closes, even in a hung native call."""
     if sys.platform == "linux":
+        import fcntl
+
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import warnings
@@ -30,7 +31,9 @@ class _Process:
         with ExitStack() as files, theirs, open(lifeline, "rb"):
             files.enter_context(self.channel)
             files.callback(os.close, held)
-            self.log = files.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+            # TemporaryFile ignores the mode "a", without which a write after a truncation leaves NUL bytes.
+            with tempfile.NamedTemporaryFile() as log:
+                self.log = files.enter_context(open(log.name, "a+b", buffering=0))
             self.child = subprocess.Popen(
                 [*python, "-u", channel.__file__, str(theirs.fileno()), str(lifeline), script],
                 stdin=subprocess.DEVNULL,
@@ -69,7 +72,8 @@ def _disown_workers() -> None:
 
 
 _PROCESSES: "weakref.WeakSet[_Process]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=_disown_workers)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_disown_workers)
 
 
 class Worker:
