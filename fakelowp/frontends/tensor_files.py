@@ -39,12 +39,16 @@ _SAFETENSORS_DTYPES = {
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
 
 
 def plain_array(array: np.ndarray, what: str) -> np.ndarray:
     """The same numbers in native byte order and C order."""
-    if array.dtype.kind not in "biuf" and array.dtype.type.__module__ != "ml_dtypes":
+    is_narrow = array.dtype.type.__module__ == "ml_dtypes" and "complex" not in array.dtype.name
+    if array.dtype.kind not in "biuf" and not is_narrow:
         raise Error(f"{what} holds {array.dtype}, not real numbers")
     return np.asarray(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), order="C")
 
@@ -180,11 +184,16 @@ def write_tensors(path: str | os.PathLike[str], tensors: Mapping[str, np.ndarray
     if suffix in (".npy", ".pb"):
         if len(arrays) != 1:
             raise Error(f"{path} can hold one tensor, not {len(arrays)}; use .npz or .safetensors")
-        write_file(path, _single_tensor(*arrays.popitem(), suffix))
+        name, array = arrays.popitem()
+        write_file(path, _npy_bytes(array) if suffix == ".npy" else _pb_bytes(name, array, path))
     elif suffix == ".safetensors":
         from safetensors import SafetensorError
         from safetensors.numpy import save
 
+        readable = set(map(np.dtype, _SAFETENSORS_DTYPES.values()))
+        for name, array in arrays.items():
+            if array.dtype not in readable or name == "__metadata__":
+                raise Error(f"{path} cannot hold {name!r}, of {array.dtype}, so use .npz")
         try:
             write_file(path, save(arrays))
         except SafetensorError as error:
@@ -198,11 +207,21 @@ def write_tensors(path: str | os.PathLike[str], tensors: Mapping[str, np.ndarray
                     _write_npy(member, array)
 
 
-def _single_tensor(name: str, array: np.ndarray, suffix: str) -> bytes:
-    if suffix == ".pb":
-        from fakelowp.graph.schemas import tensor_proto
-
-        return tensor_proto(array, name).SerializeToString()
+def _npy_bytes(array: np.ndarray) -> bytes:
     buffer = io.BytesIO()
     _write_npy(buffer, array)
     return buffer.getvalue()
+
+
+def _pb_bytes(name: str, array: np.ndarray, path: Path) -> bytes:
+    from google.protobuf.message import EncodeError
+
+    from fakelowp.frontends.onnx_tensors import dtype_of
+    from fakelowp.graph.schemas import tensor_proto
+
+    try:
+        tensor = tensor_proto(array, name)
+        dtype_of(tensor.data_type, repr(name))  # which refuses what could not be read back
+        return tensor.SerializeToString()
+    except (Error, EncodeError, KeyError, TypeError, ValueError):
+        raise Error(f"{path} cannot hold {array.dtype}{list(array.shape)}, so use .npz") from None

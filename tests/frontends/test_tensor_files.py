@@ -1,5 +1,6 @@
 import io
 import pickle
+import re
 import zipfile
 
 import ml_dtypes
@@ -123,3 +124,25 @@ def test_a_float64_feed_is_rounded_once():
 def test_a_type_that_safetensors_lacks_is_refused(tmp_path):
     with pytest.raises(fakelowp.Error, match=r"use \.npz"):
         write_tensors(tmp_path / "t.safetensors", {"y": np.zeros(2, ml_dtypes.float6_e3m2fn)})
+
+
+NARROW = [getattr(ml_dtypes, name) for name in dir(ml_dtypes) if re.match(r"(b?float|u?int)\d", name)]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("dtype", [*"?bhiqBHIQefdg", *NARROW])
+def test_what_we_write_we_read(tmp_path, suffix, dtype):
+    path, dtype = tmp_path / f"x{suffix}", np.dtype(dtype)
+    for values in (1, [], [[1, 0, 1], [0.5, -1, 2]], [2, 1, 1]):
+        array = np.float32(values).astype("i1" if dtype.kind == "u" else "f").astype(dtype)
+        try:
+            write_tensors(path, {"x": array})
+        except fakelowp.Error as error:
+            assert suffix in (".pb", ".safetensors")
+            assert ("use .npz" in str(error), path.exists()) == (True, False)
+            assert not re.fullmatch(
+                r"b?float(16|32|64|8_e4m3fn|8_e5m2|8_e.m.fnuz)|u?int(8|16|32|64)|bool", dtype.name
+            )
+            continue
+        (read,) = read_tensors(path).values()
+        assert (read.dtype, read.shape, read.tobytes()) == (array.dtype, array.shape, array.tobytes())
