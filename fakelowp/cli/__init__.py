@@ -1,7 +1,5 @@
 """The command line. Each command is `command` in the module of its name, imported only when it is used."""
 
-import io
-import sys
 import traceback
 import warnings
 from importlib import import_module
@@ -11,6 +9,7 @@ import click
 
 from fakelowp import __version__
 from fakelowp.cli.common import fail, note_error
+from fakelowp.cli.streams import guarded_streams
 from fakelowp.errors import Error, unknown
 from fakelowp.float_flags import default_flags
 
@@ -33,6 +32,10 @@ INTERRUPTED = 130
 
 
 class _LazyGroup(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        with guarded_streams(BAD_INPUT):
+            return super().main(*arguments, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*COMMANDS]  # once imported, the submodule `list` hides the built-in here
 
@@ -53,7 +56,7 @@ class _LazyGroup(click.Group):
         warnings.formatwarning = lambda message, *_, **__: f"fakelowp: warning: {message}\n"
         try:
             return super().invoke(ctx)
-        except (click.exceptions.Exit, BrokenPipeError):
+        except click.exceptions.Exit:
             raise
         except Error as error:
             fail(str(error), BAD_INPUT)
@@ -77,8 +80,6 @@ def main() -> None:
     """Computes on a CPU, bit for bit, what a low-precision accelerator computes, and tests real
     compilers and devices against that.
 
-    The exit status is 0 for agreement, 1 for a mismatch or a finding, 2 for bad input, and 3 for a fault
-    in fakelowp itself.
+    The exit status is 0 for agreement, 1 for a mismatch or a finding, 2 for bad input or output that cannot
+    be written, and 3 for a fault in fakelowp itself.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell must not end a command
-        sys.stdout.reconfigure(errors="backslashreplace")

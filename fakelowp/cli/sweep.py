@@ -84,12 +84,14 @@ def command(
     plan = make_plan(plan_file, **{key: value for key, value in settings.items() if value != ()})
     with progress_bar(console(stderr=True)) as progress:
         summary = sweep(plan, progress, out, jobs or 1, scheduler, accept)
-    if as_json:
-        print_json(summary.to_json())
-    else:
-        print_summary(summary, console())
-    if junit:
-        write_file(junit, to_junit(summary))
+    try:
+        if as_json:
+            print_json(summary.to_json())
+        else:
+            print_summary(summary, console())
+    finally:  # neither report is lost because the other cannot be written
+        if junit:
+            write_file(junit, to_junit(summary))
     if summary.futility:
         fail(summary.futility, BAD_INPUT)
     finish(bool(summary.alarms))
