@@ -8,12 +8,13 @@ from fakelowp.backends import load_backend
 from fakelowp.cli.common import PATH, finish, print_json, refuse_overwriting
 from fakelowp.cli.scan import sample_options
 from fakelowp.files import write_file
-from fakelowp.graph.export import save_onnx
-from fakelowp.pages import visible
+from fakelowp.frontends import is_caffe2
+from fakelowp.graph.coverage import list_by_operator
 from fakelowp.profiles import load_profile
-from fakelowp.scanning.findings import describe_error
+from fakelowp.scanning.findings import describe_error, one_line
 from fakelowp.scanning.fixing import Fix, fix
 from fakelowp.scanning.samples import load_samples
+from fakelowp.scanning.writing import describe_changes, write_checked
 
 
 @click.command("fix")
@@ -37,19 +38,38 @@ def command(
     loaded, second = load_profile(profile), None if fallback is None else load_backend(fallback)
     samples = load_samples(model, list(inputs), init_net)
     output = output or model.with_name(f"{model.stem}-mixed.onnx")
-    refuse_overwriting("--output", output, model, init_net, *inputs, *samples[0].graph.sources)
+    names = output.parent / f"{output.stem}.fp32.txt"
+    for path in (output, names):
+        refuse_overwriting("--output", path, model, init_net, *inputs, *samples[0].graph.sources)
     result = fix(samples, loaded, tolerance, second)
-    names = output.with_suffix(".fp32.txt")
+    changes = {}
     if result.graph:
-        save_onnx(result.graph, output, result.ranks)
-        write_file(names, "".join(visible(node.name).replace("\n", "\\n") + "\n" for node in result.kept))
+        source = None if is_caffe2(model, init_net) else model
+        changes = write_checked(samples[0].graph, result.graph, result.ranks, source, output)
+        write_file(names, "".join(one_line(node.name) + "\n" for node in result.kept))
     if as_json:
         written = {"output": output, "names": names} if result.graph else {"output": None, "names": None}
-        print_json({**result.to_json(), "profile": loaded.name, "tolerance": tolerance, **written})
+        print_json(
+            {
+                **result.to_json(),
+                "profile": loaded.name,
+                "tolerance": tolerance,
+                **written,
+                "changes": changes,
+            }
+        )
     else:
-        click.echo(_summary(result, f"{loaded} (tolerance {describe_error(tolerance)})"))
+        lines = [_summary(result, f"{loaded} (tolerance {describe_error(tolerance)})")]
+        if result.not_emulated:
+            operators = list_by_operator(result.not_emulated)
+            lines.insert(
+                0,
+                f"Not emulated, so the errors may be larger than those below: {operators}.",
+            )
         if result.graph:
-            click.echo(f"Wrote {output}, and the names of the fp32 nodes to {names}")
+            lines += [f"  {line}" for line in describe_changes(changes)]
+            lines.append(f"Wrote {output}, and the names of the fp32 nodes to {names}")
+        click.echo("\n".join(map(one_line, lines)))
     finish(not result.graph)
 
 
@@ -60,6 +80,8 @@ def _summary(result: Fix, conditions: str) -> str:
             f"No set of nodes fixes the model under {conditions}: with all {result.choices:,} in fp32 the "
             f"error is still {after}. Its inputs and outputs keep their types, which may be too narrow."
         )
+    if not result.kept and result.error != result.error_before:
+        return f"Moving the model's own Casts takes the error from {before} to {after} under {conditions}."
     if not result.kept:
         return f"No node needs fp32: the error is {after} under {conditions}."
     return (

@@ -16,10 +16,10 @@ from fakelowp.cli.common import (
     print_json,
     refuse_overwriting,
 )
+from fakelowp.errors import Error
 from fakelowp.files import write_file
-from fakelowp.pages import visible
 from fakelowp.scanning import Finding, Scan, scan
-from fakelowp.scanning.findings import describe_error
+from fakelowp.scanning.findings import describe_error, one_line
 from fakelowp.scanning.scanner import TOLERANCE
 
 _SHOWN = 5  # harmful findings on the terminal without --all
@@ -84,30 +84,34 @@ def command(
         _print(result, everything)
     if report:
         write_file(report, result.to_html())
-        click.echo(f"Report: {report}")
+        click.echo(one_line(f"Report: {report}"))
+    if result.not_emulated and not result.nodes:
+        raise Error("there is nothing to judge: no node that computes was emulated")
     finish(bool(result.harmful))
 
 
 def _print(result: Scan, everything: bool) -> None:
     terminal = console()
-    terminal.print(visible(result.headline), style="bold", soft_wrap=True)
+    terminal.print(result.headline, style="bold", soft_wrap=True)
     shown = result.findings if everything else result.harmful[:_SHOWN] or result.harmless[:_SHOWN]
     for rank, finding in enumerate(shown, 1):
-        title, *lines = map(visible, _lines(finding, result.samples))
+        title, *lines = map(one_line, _lines(finding, result.samples))
         terminal.print(f"\n{rank:2}. {title}", style="red" if finding.harmful else "green", soft_wrap=True)
         terminal.print("\n".join(f"    {line}" for line in lines), soft_wrap=True)
     if left := len(result.findings) - len(shown):
         terminal.print(f"\n--all prints the other {left:,}.")
     for note in result.notes:
-        terminal.print(visible(note), style="yellow", soft_wrap=True)
+        terminal.print(one_line(note), style="yellow", soft_wrap=True)
 
 
 def _lines(finding: Finding, samples: int) -> list[str]:
-    module = f" in {finding.module}" if finding.module else ""
+    sample = f" (sample {finding.sample + 1})" * (samples > 1)
+    if not finding.node:
+        return [finding.title, finding.detail + sample, f"effect on the outputs: {finding.effect_text}"]
     own, inherited = describe_error(finding.own_error), describe_error(finding.inherited_error)
     return [
-        f"{'' if finding.harmful else 'harmless '}{finding.event} at {finding.op} {finding.node!r}{module}",
-        f"{finding.step}: {finding.detail}" + f" (sample {finding.sample + 1})" * (samples > 1),
+        f"{'' if finding.harmful else 'harmless '}{finding.title}",
+        f"{finding.step}: {finding.detail}{sample}",
         f"effect on the outputs: {finding.effect_text}; own error: {own}; inherited: {inherited}",
         *["it shows once an earlier fault is mended"] * finding.hidden,
     ]

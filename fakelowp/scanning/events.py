@@ -8,6 +8,7 @@ import numpy as np
 from fakelowp.graph.movement import MOVES
 from fakelowp.pages import number
 from fakelowp.scanning.measures import Limits, is_float, plain, relative_error
+from fakelowp.scanning.scales import Scales
 from fakelowp.scanning.trial import RESULT, Step, Trial
 
 _ADDS = ("Add", "Sub", "Sum", "Mean")
@@ -30,8 +31,10 @@ class Event:
 
 
 def _worst(step: Step, among: np.ndarray | bool = True) -> int:
-    """The flat index of the largest error, where NaN counts as larger than any."""
-    errors = np.nan_to_num(np.abs(step.got - step.want), nan=np.inf, posinf=np.inf)
+    """The flat index of the largest error at its own scale, where NaN counts as larger than any."""
+    errors = np.nan_to_num(
+        np.abs(step.got - step.want) / Scales(step.want, ulp=0).each, nan=np.inf, posinf=np.inf
+    )
     return int(np.argmax(np.where(among & np.isfinite(step.want), errors, -1)))
 
 
@@ -56,20 +59,25 @@ class Diagnosis:
         if event:
             return event
         if self._trial.error > self._threshold:
-            return replace(self.cause_of_error(), minor=self._trial.error < _SLIGHT)
+            return replace(next(self._causes_of_error()), minor=self._trial.error < _SLIGHT)
         return self._vanished_input(_FEW) or self._lost_epsilon("epsilon", 0.5) or self._mild_underflow()
 
-    def cause_of_error(self) -> Event:
+    def candidates(self) -> list[Event]:
+        """Whatever may be behind the node's error, likeliest first. The last is plain rounding."""
+        detail = f"{self._format} has too few digits here for what follows"
+        events = [self.event(), *self._causes_of_error(), self._vanished_input(0), self._mild_underflow()]
+        return [*filter(None, events), Event("rounding", RESULT, self._input_scale(), detail)]
+
+    def _causes_of_error(self) -> Iterator[Event]:
         if not self._trial.steps:
             detail = "rounding its inputs changes which integers or booleans it gives"
-            return self._vanished_input(_FEW) or Event("rounding", RESULT, self._input_scale(), detail)
-        return (
-            self._vanished_input(0.5, among=self._node.inputs[:2])
-            or self._lost_epsilon("variance_plus_epsilon", self._threshold)
-            or self._stalled_step()
-            or self._fault_of_sum()
-            or self._first_bad_step()
-        )
+            yield from filter(None, [self._vanished_input(_FEW)])
+            yield Event("rounding", RESULT, self._input_scale(), detail)
+            return
+        yield from filter(None, [self._vanished_input(0.5, among=self._node.inputs[:2])])
+        yield from filter(None, [self._lost_epsilon("variance_plus_epsilon", self._threshold)])
+        yield from filter(None, [self._stalled_step(), self._fault_of_sum()])
+        yield self._first_bad_step()
 
     def _input_scale(self) -> float:
         sizes = (
@@ -178,6 +186,8 @@ class Diagnosis:
                     f"no product exceeds {number(product)}, so {self._format} keeps few of its digits or none"
                 )
                 return Event("underflow", "product", product, detail)
+        if abs(got - want) <= self._threshold * abs(want):
+            return None
         if terms > _CANCELLED * abs(want):
             detail = (
                 f"terms of {number(terms)} in all cancel to {number(want)}, which comes out as {number(got)}"

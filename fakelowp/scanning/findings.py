@@ -1,11 +1,16 @@
 """What a scan found."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fakelowp.pages import number, visible
 from fakelowp.profiles import Profile
 from fakelowp.scanning.measures import Span
+
+
+def one_line(text: str) -> str:
+    """The text with nothing in it that could start a line or steer a terminal."""
+    return visible(text).replace("\n", "\\n")
 
 
 def describe_error(error: float) -> str:
@@ -16,7 +21,10 @@ def describe_error(error: float) -> str:
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause. Errors are relative, as docs/scan.md defines them."""
+    """One cause. Errors are relative, as docs/scan.md defines them.
+
+    An error that is spread over many nodes is one finding, whose `node` and `op` are empty.
+    """
 
     node: str
     op: str
@@ -35,16 +43,22 @@ class Finding:
 
     @property
     def effect_text(self) -> str:
-        if self.together > 1:
+        if self.node and self.together > 1:
             return f"{describe_error(self.effect)}, together with {self.together - 1:,} more"
         return describe_error(self.effect)
 
-    def __str__(self) -> str:
+    @property
+    def title(self) -> str:
         module = f" in {self.module}" if self.module else ""
-        return visible(
-            f"{self.event} at {self.op} {self.node!r}{module}, step {self.step}: {self.detail}. "
-            f"Effect on the outputs: {self.effect_text}"
+        return (
+            f"{self.event} at {self.op} {self.node!r}{module}"
+            if self.node
+            else f"{self.event} across the model"
         )
+
+    def __str__(self) -> str:
+        step = f", step {self.step}" if self.node else ""
+        return one_line(f"{self.title}{step}: {self.detail}. Effect on the outputs: {self.effect_text}")
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,7 @@ class Scan:
     findings: list[Finding]
     nodes: list[NodeFigures]
     notes: list[str]
+    not_emulated: dict[str, str] = field(default_factory=dict)  # the operator of each such node
 
     @property
     def harmful(self) -> list[Finding]:
@@ -88,13 +103,22 @@ class Scan:
     def headline(self) -> str:
         error = max(self.errors.values(), default=0.0)
         state = "hold NaN or inf" if error == float("inf") else f"are off by {describe_error(error)}"
-        return (
-            f"Under {self.profile} the outputs {state} (tolerance {describe_error(self.tolerance)}). "
-            f"Findings: {len(self.harmful):,} harmful, {len(self.harmless):,} harmless."
+        verdict = f"Under {self.profile} the outputs {state} (tolerance {describe_error(self.tolerance)})."
+        if count := len(self.not_emulated):
+            operators = ", ".join(sorted(set(self.not_emulated.values())))
+            gap = f"{count:,} node{' was' if count == 1 else 's were'} not emulated ({operators})"
+            if error:
+                verdict = f"{gap}, so the error may be larger than this. {verdict}"
+            else:
+                verdict = f"{gap}, so the error under {self.profile} is unknown. No other node adds any."
+        if any(not finding.node for finding in self.findings):
+            verdict += " The error is spread over many nodes."
+        return one_line(
+            f"{verdict} Findings: {len(self.harmful):,} harmful, {len(self.harmless):,} harmless."
         )
 
     def __str__(self) -> str:
-        return "\n".join([self.headline, *map(str, self.harmful), *self.notes])
+        return "\n".join([self.headline, *map(str, self.harmful), *map(one_line, self.notes)])
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -106,6 +130,7 @@ class Scan:
             "harmful": len(self.harmful),
             "findings": [asdict(finding) for finding in self.findings],
             "notes": self.notes,
+            "not_emulated": self.not_emulated,
         }
 
     def to_html(self) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from fakelowp.backends.builtin import Emulator
 from fakelowp.backends.protocol import Backend
 from fakelowp.checking import with_fallback
@@ -15,11 +17,11 @@ from fakelowp.graph.precision import float_formats
 from fakelowp.profiles import Profile
 from fakelowp.profiles.formats import BF16, FP16, FP64
 from fakelowp.scanning.findings import Finding, Scan
-from fakelowp.scanning.measures import worst_error
 from fakelowp.scanning.mixing import Mixer
 from fakelowp.scanning.samples import Sample
-from fakelowp.scanning.scanner import check_request, scan_samples
-from fakelowp.scanning.stepping import widened
+from fakelowp.scanning.scanner import check_request, not_emulated, scan_samples
+from fakelowp.scanning.stepping import Stepper
+from fakelowp.scanning.truth import Truth, nothing_judged
 
 # Trials spent on dropping nodes from a set that works. A count, not a time, so that runs repeat.
 MAX_PRUNING_TRIALS = 64
@@ -37,6 +39,7 @@ class Fix:
     error: float
     minimal: bool  # whether every kept node was shown to be needed
     ranks: dict[str, int]  # of the outputs
+    not_emulated: list[Node]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -46,6 +49,7 @@ class Fix:
             "error_before": self.error_before,
             "error": self.error,
             "minimal": self.minimal,
+            "not_emulated": {node.name: node.op for node in self.not_emulated},
         }
 
 
@@ -58,15 +62,28 @@ def fix(samples: Sequence[Sample], profile: Profile, tolerance: float, fallback:
         raise Error("fix does not convert float64, so nothing would be narrow; export the model in float32")
     check_request(samples, profile, tolerance, fallback)
     search = _Search(samples, profile, tolerance, fallback)
-    choices, ranks = search.mixer.choices, {name: array.ndim for name, array in search.true[0].items()}
+    choices, ranks = (
+        search.mixer.choices,
+        {name: array.ndim for name, array in search.truths[0].outputs.items()},
+    )
+    if not any(any(truth.judged.values()) for truth in search.truths) and not search.error([]):
+        raise nothing_judged(search.truths[0])
+    foreign = not_emulated(samples[0].graph, profile)
+    if foreign and not choices:
+        raise Error("there is nothing to judge: no node that computes can be emulated")
+    before = search.error_of(search.mixer.graph) if search.mixer.is_mixed_already else search.error([])
+    if search.mixer.is_mixed_already and before <= tolerance:
+        return Fix(search.mixer.graph, [], len(choices), before, before, True, ranks, foreign)
     kept: list[Node] | None = []
     if not search.works([]):
         kept = search.grow(scan_samples(samples, replace(profile, rewrites=()), tolerance, fallback))
     if kept is None:
-        return Fix(None, [], len(choices), search.error([]), search.error(choices), False, ranks)
+        return Fix(None, [], len(choices), before, search.error(choices), False, ranks, foreign)
     kept, minimal = search.prune(kept)
-    in_order, errors = [node for node in choices if node in kept], (search.error([]), search.error(kept))
-    return Fix(search.mixer.mix(kept), in_order, len(choices), *errors, minimal, ranks)
+    in_order = [node for node in choices if node in kept]
+    return Fix(
+        search.mixer.mix(kept), in_order, len(choices), before, search.error(kept), minimal, ranks, foreign
+    )
 
 
 class _Search:
@@ -82,9 +99,10 @@ class _Search:
         untyped = any(type.dtype is None for type in graph.inputs.values())
         self.mixer = Mixer(graph.bound_to(self._feeds[0]) if untyped else graph, profile.arithmetic())
         self._backend = with_fallback(Emulator(profile), fallback)
-        unpinned = replace(graph, nodes=tuple(replace(node, pinned="") for node in graph.nodes), mixed=False)
-        wide = with_fallback(Emulator(replace(widened(profile), rewrites=())), fallback)
-        self.true = [*map(wide.compile(unpinned), self._feeds)]
+        with np.errstate(all="ignore"):
+            self.truths = [
+                Truth(Stepper(graph.bound_to(feeds), profile, fallback), feeds) for feeds in self._feeds
+            ]
         self._errors: dict[frozenset[Node], float] = {}
         self._groups: list[list[Node]] = []
         self._ruinous: set[Node] = set()
@@ -100,15 +118,19 @@ class _Search:
     def error(self, kept: Iterable[Node]) -> float:
         key = frozenset(kept)
         if key not in self._errors:
-            program = self._backend.compile(self.mixer.mix(key))
-            try:
-                pairs = zip(map(program, self._feeds), self.true, strict=True)
-                self._errors[key] = max(worst_error(got, true, true) for got, true in pairs)
-            except Unsupported:
-                raise
-            except Error:  # as when a NaN has become an index
-                self._errors[key] = math.inf
+            self._errors[key] = self.error_of(self.mixer.mix(key))
         return self._errors[key]
+
+    def error_of(self, graph: Graph) -> float:
+        program = self._backend.compile(graph)
+        try:
+            pairs = zip(map(program, self._feeds), self.truths, strict=True)
+            with np.errstate(all="ignore"):
+                return max(max(truth.errors(got).values()) for got, truth in pairs)
+        except Unsupported:
+            raise
+        except Error:  # as when a NaN has become an index
+            return math.inf
 
     def works(self, kept: Iterable[Node]) -> bool:
         return self.error(kept) <= self._tolerance

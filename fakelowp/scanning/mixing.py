@@ -35,7 +35,9 @@ class Mixer:
         self.carriers = {
             node for node in retyped if node.op in (*MOVES, *_SOURCES) and self._makes_float(node)
         }
-        mixed = is_mixed(graph) and any(self._is_narrow(name) for name in self._dtypes)
+        narrow_types = {dtype for name, dtype in self._dtypes.items() if self._is_narrow(name)}
+        mixed = is_mixed(graph) and bool(narrow_types)
+        self.is_mixed_already = mixed and narrow_types == {self.narrow}
         self.choices = [
             node
             for node in retyped

@@ -1,7 +1,7 @@
 """Scans each sample, and merges what they show."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,20 @@ from fakelowp.backends.builtin import Emulator
 from fakelowp.checking import require_support, with_fallback
 from fakelowp.errors import Error
 from fakelowp.float_flags import default_flags
+from fakelowp.graph import Graph, Node
 from fakelowp.graph.coverage import list_by_operator
 from fakelowp.graph.precision import why_nothing_is_narrow
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.profiles import Profile, load_profile
-from fakelowp.scanning.effects import find_causes
+from fakelowp.scanning.causes import Causes
+from fakelowp.scanning.effects import Experiments
 from fakelowp.scanning.findings import Finding, NodeFigures, Scan
+from fakelowp.scanning.measures import is_float, plain
 from fakelowp.scanning.samples import Sample, load_samples
 from fakelowp.scanning.stepping import Stepper
-from fakelowp.scanning.survey import survey
+from fakelowp.scanning.survey import Survey, survey
+from fakelowp.scanning.trial import RESULT
+from fakelowp.scanning.truth import Truth, nothing_judged
 
 TOLERANCE = 0.02
 
@@ -66,20 +71,26 @@ def scan_samples(
     nodes: dict[str, NodeFigures] = {}
     errors: dict[str, float] = {}
     notes: list[str] = []
+    judged = 0
     for index, sample in enumerate(samples):
         stepper = Stepper(rewrite(sample.graph.bound_to(sample.feeds), profile), profile, fallback)
         with np.errstate(all="ignore"):
-            seen = survey(stepper, sample.feeds)
-            causes = find_causes(stepper, sample.feeds, seen, tolerance, index)
-        for finding in causes:
+            truth = Truth(stepper, sample.feeds)
+            seen = survey(stepper, sample.feeds, truth)
+            causes = Causes(Experiments(stepper, sample.feeds, truth), seen, tolerance, index).findings()
+        judged += sum(truth.judged.values())
+        for finding in [*causes, *_nans_of_fp32(stepper.graph, sample, seen, index)]:
             key = finding.node, finding.event
             findings[key] = min(findings.get(key, finding), finding, key=_rank)
         for figures in seen.nodes:
             nodes[figures.name] = figures.merged(nodes.get(figures.name, figures))
         errors |= {name: max(error, errors.get(name, 0.0)) for name, error in seen.errors.items()}
-        notes += seen.notes
-    graph, emulator = samples[0].graph, Emulator(profile)
-    if foreign := [node for node in graph.nodes if node.domain or not emulator.supports(node, graph)]:
+        where = f" (sample {index + 1})" * (len(samples) > 1)
+        notes += [*seen.notes, *(f"{note}{where}." for note in _notes(sample, truth, seen, causes))]
+    if not judged and not any(errors.values()):
+        raise nothing_judged(truth)
+    graph = samples[0].graph
+    if foreign := not_emulated(graph, profile):
         notes.append(
             f"These ran in their declared types, and were not examined: {list_by_operator(foreign)}."
         )
@@ -88,7 +99,7 @@ def scan_samples(
             "No node ran in a narrow format. A model with several float types keeps those it declares."
         )
     positions = {name: position for position, name in enumerate(nodes)}
-    ranked = sorted(findings.values(), key=lambda finding: (_rank(finding), positions[finding.node]))
+    ranked = sorted(findings.values(), key=lambda finding: (_rank(finding), positions.get(finding.node, 0)))
     return Scan(
         graph.name,
         profile,
@@ -98,11 +109,48 @@ def scan_samples(
         ranked,
         [*nodes.values()],
         [*dict.fromkeys(notes)],
+        {node.name: node.op for node in foreign},
     )
 
 
-def _rank(finding: Finding) -> tuple[bool, bool, bool, float]:
+def not_emulated(graph: Graph, profile: Profile) -> list[Node]:
+    emulator = Emulator(profile)
+    return [node for node in graph.nodes if node.domain or not emulator.supports(node, graph)]
+
+
+def _has_nan(array: np.ndarray) -> bool:
+    return is_float(array) and bool(np.isnan(plain(array)).any())
+
+
+def _notes(sample: Sample, truth: Truth, seen: Survey, causes: list[Finding]) -> Iterator[str]:
+    yield from (f"The input {name!r} holds NaN" for name, array in sample.feeds.items() if _has_nan(array))
+    blamed = {finding.node for finding in causes if finding.harmful}
+    for name, array in truth.outputs.items():
+        if not array.size:
+            yield f"The output {name!r} is empty in fp32"
+        elif count := array.size - truth.judged[name]:
+            yield (
+                f"{count:,} of the {array.size:,} values of the output {name!r} are NaN, infinite or at "
+                "float32's limit even in fp32, and have no error to measure"
+            )
+        if (origin := seen.lost_at.get(name)) and blamed and blamed.isdisjoint(["", origin.name]):
+            yield f"The NaN or inf in the output {name!r} first appears at {origin}"
+
+
+def _nans_of_fp32(graph: Graph, sample: Sample, seen: Survey, index: int) -> Iterator[Finding]:
+    """Where each NaN that the outputs hold even in fp32 comes from. The profile is not to blame."""
+    given = {**graph.constants, **sample.feeds}
+    for node in dict.fromkeys(seen.nan_at[name] for name in graph.outputs if name in seen.nan_at):
+        source = next((name for name in node.inputs if name in given and _has_nan(given[name])), None)
+        step = RESULT if source is None else f"input {source}"
+        detail = f"{'gives' if source is None else 'holds'} NaN even in fp32, and it reaches the outputs"
+        yield Finding(
+            node.name, node.op, node.module, step, "nan", 0.0, detail, 0.0, 0.0, 0.0, 1, False, False, index
+        )
+
+
+def _rank(finding: Finding) -> tuple[bool, int, bool, float]:
     """An output that is 100% wrong is as lost as a NaN; of two such causes, the earlier comes first."""
     if finding.harmful:
         return False, finding.hidden, False, -round(min(finding.effect, 1.0), 3)
-    return True, finding.event != "overflow", finding.together > 1, -finding.effect
+    return True, {"nan": 0, "overflow": 1}.get(finding.event, 2), finding.together > 1, -finding.effect

@@ -1,7 +1,7 @@
 """Runs a graph one node at a time, each under the profile or in fp32 as the caller chooses."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,18 +14,33 @@ from fakelowp.float_flags import process_flags
 from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.graph.extremes import with_extremes_clamped
 from fakelowp.graph.movement import MOVES, reshaping
-from fakelowp.graph.precision import declared_format, is_mixed
+from fakelowp.graph.precision import data_positions, declared_format, is_mixed
 from fakelowp.graph.walk import Walk
-from fakelowp.profiles import Arithmetic, Profile
-from fakelowp.profiles.formats import FP32, Format, format_of
+from fakelowp.profiles import Arithmetic, Profile, load_builtin
+from fakelowp.profiles.formats import BF16, FP16, FP32, Format, format_of
+from fakelowp.scanning.measures import is_float
 
 CASTS = ("Cast", "CastLike")
+REMOVABLE = ("overflow", "underflow", "stall")  # the events that a node can be run without
 
 
 def widened(profile: Profile) -> Profile:
     """The same recipes, and so the same steps, with no narrow rounding."""
     ieee = {"rounding": "nearest_even", "subnormals": "keep", "overflow": "inf"}
     return profile.with_knobs(format="fp32", accumulator="fp32", fma=True, alignment_bits=0, block=0, **ieee)
+
+
+def _spared(profile: Profile, arithmetic: Arithmetic, events: Collection[str]) -> Profile:
+    """The same digits with fp32's range, or the same format with sums in fp32, or both."""
+    format, accumulator = arithmetic.format, FP32 if "stall" in events else arithmetic.for_sums.format
+    names = [each.name for each in (format, accumulator)]
+    if "overflow" in events or "underflow" in events:
+        names = [
+            f"e8m{each.mantissa_bits}" if each.is_narrow else each.name for each in (format, accumulator)
+        ]
+    return replace(profile, tensor_cores=()).with_knobs(
+        format=names[0], accumulator=names[1], alignment_bits=0
+    )
 
 
 class Stepper:
@@ -35,7 +50,7 @@ class Stepper:
     """
 
     def __init__(self, graph: Graph, profile: Profile, fallback: Backend | None) -> None:
-        self.graph, self._fallback = graph, fallback
+        self.graph, self.profile, self._fallback = graph, profile, fallback
         self._narrow = Emulator(replace(profile, rewrites=()))
         self._wide = Emulator(widened(self._narrow.profile))
         self._mixed = is_mixed(graph)
@@ -70,7 +85,12 @@ class Stepper:
 
     def computes(self, node: Node) -> bool:
         """Whether the profile can make any difference to the node."""
-        return node not in self._moves and not node.domain and self._narrow.supports(node, self.graph)
+        if self._falls_back(node):
+            return any(format.is_narrow for name in node.inputs if name and (format := self._format(name)))
+        return node not in self._moves and not node.domain
+
+    def _falls_back(self, node: Node) -> bool:
+        return not self._narrow.supports(node, self.graph)
 
     def arithmetic(self, node: Node, of_result: bool = False) -> Arithmetic:
         """A Cast alone reads in one arithmetic and writes in another."""
@@ -106,6 +126,46 @@ class Stepper:
         for name in self._dying[node]:
             del live[name]
 
+    def run_wide(self, feeds: Tensors) -> tuple[Tensors, Tensors]:
+        """The outputs; and for those that were joined from several tensors, the part of each value."""
+        live, parts = self.start(feeds), {}
+        numbers = {name: number for number, name in enumerate(self.graph.types, 1)}
+        for node in self.graph.nodes:
+            outputs = self.wide(node, live)
+            parts |= {
+                name: array
+                for name, array in self._parts(node, live, parts, numbers).items()
+                if is_float(outputs[name]) and array.shape == outputs[name].shape
+            }
+            self.advance(node, live, outputs)
+            for name in self._dying[node]:
+                parts.pop(name, None)
+        dense = {
+            name: np.unique(array, return_inverse=True)[1].reshape(array.shape)
+            for name, array in parts.items()
+        }
+        return {name: live[name] for name in self.graph.outputs}, dense
+
+    def _parts(self, node: Node, live: Tensors, parts: Tensors, numbers: Mapping[str, int]) -> Tensors:
+        """A move is run on its inputs' numbers. Any other node leaves the parts where they are."""
+        data = [
+            name
+            for position in data_positions(node)
+            if (name := node.inputs[position]) and is_float(live[name])
+        ]
+        known = [parts[name] for name in data if name in parts]
+        if node.domain or node.op not in MOVES:
+            return dict.fromkeys(filter(None, node.outputs), known[0]) if known else {}
+        if not known and len(data) < 2:
+            return {}
+        numbered = {
+            name: parts.get(name, np.broadcast_to(np.float32(numbers[name]), live[name].shape))
+            for name in data
+        }
+        return self.wide_on_other_constants(
+            node, {name: live[name] for name in node.inputs if name} | numbered
+        )
+
     def wide(self, node: Node, live: Tensors, steps: Tensors | None = None) -> Tensors:
         if moved := self._moved(node, live):
             return moved
@@ -120,6 +180,16 @@ class Stepper:
         return self._moved(node, live) or _call(
             self._compile(node, live, self._narrow, self._mixed), node, live, steps
         )
+
+    def narrow_without(self, events: Collection[str], node: Node, live: Tensors) -> Tensors:
+        if self._falls_back(node):
+            return self.wide(node, live)
+        profile = load_builtin(node.pinned) if node.pinned else self._narrow.profile
+        arithmetic = self.arithmetic(node, of_result=True)
+        if not arithmetic.format.is_narrow:
+            arithmetic = self.arithmetic(node)
+        emulator = Emulator(_spared(profile, arithmetic, events))
+        return _call(self._compile(replace(node, pinned=""), live, emulator, mixed=False), node, live, None)
 
     def _moved(self, node: Node, live: Tensors) -> Tensors | None:
         """Moves give views here, so that a transposed weight is not held twice."""
@@ -145,8 +215,27 @@ class Stepper:
                 inputs[name] = TensorType(array.dtype if declared is None else declared, array.shape)
         piece = Graph((node,), inputs, tuple(filter(None, node.outputs)), constants, mixed=mixed)
         if self._fallback and not emulator.supports(node, piece):
+            if emulator is self._wide:
+                return _in_float32(self._fallback, piece)
             return self._fallback.compile(piece)
         return emulator.compile(piece)
+
+
+def _in_float32(backend: Backend, piece: Graph) -> Program:
+    """A fallback runs in the declared types, which in a half model would spoil the wide run too."""
+
+    def is_narrow(dtype: np.dtype | None) -> bool:
+        return format_of(dtype) in (FP16, BF16)
+
+    def widen(tensors: Mapping[str, np.ndarray]) -> Tensors:
+        return {name: x.astype(np.float32) if is_narrow(x.dtype) else x for name, x in tensors.items()}
+
+    inputs = {
+        name: replace(type, dtype=np.dtype(np.float32)) if is_narrow(type.dtype) else type
+        for name, type in piece.inputs.items()
+    }
+    program = backend.compile(replace(piece, inputs=inputs, constants=widen(piece.constants)))
+    return lambda feeds: program(widen(feeds))
 
 
 @process_flags

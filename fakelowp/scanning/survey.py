@@ -9,12 +9,13 @@ from fakelowp.errors import Error, Unsupported
 from fakelowp.graph import Node, Tensors
 from fakelowp.scanning.events import Diagnosis, Event
 from fakelowp.scanning.findings import NodeFigures
-from fakelowp.scanning.measures import Span, is_float, plain, relative_error, worst_error
+from fakelowp.scanning.measures import Span, is_float, plain, relative_error
 from fakelowp.scanning.stepping import Stepper
 from fakelowp.scanning.trial import Trial
+from fakelowp.scanning.truth import Truth
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Suspect:
     node: Node
     position: int
@@ -26,14 +27,15 @@ class Suspect:
 
 @dataclass
 class Survey:
-    true_outputs: Tensors = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     suspects: list[Suspect] = field(default_factory=list)
     nodes: list[NodeFigures] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    lost_at: dict[str, Node] = field(default_factory=dict)  # where the profile made a tensor's NaN or inf
+    nan_at: dict[str, Node] = field(default_factory=dict)  # where a NaN that fp32 has too came in
 
 
-def survey(stepper: Stepper, feeds: Tensors) -> Survey:
+def survey(stepper: Stepper, feeds: Tensors, truth: Truth) -> Survey:
     graph, result = stepper.graph, Survey()
     wide, narrow = stepper.start(feeds), stepper.start_narrow(feeds)
     errors: dict[str, float] = {}
@@ -59,16 +61,25 @@ def survey(stepper: Stepper, feeds: Tensors) -> Survey:
             error_here = max(errors[name] for name in true)
             span = Span.around(map(Span.of, true.values()))
             result.nodes.append(NodeFigures(node.name, node.op, format.is_narrow, error_here, own, span))
+        for name, array in true.items():
+            if is_float(array) and not graph.constant_names.issuperset(true):
+                if _is_lost(got[name], array):
+                    result.lost_at[name] = _origin(node, result.lost_at)
+                if np.isnan(plain(array)).any():
+                    result.nan_at[name] = _origin(node, result.nan_at)
         stepper.advance(node, wide, true)
         stepper.advance(node, narrow, got)
-    result.true_outputs = {name: wide[name] for name in graph.outputs}
-    for name, array in result.true_outputs.items():
-        result.errors[name] = math.inf if stopped else worst_error(narrow, wide, [name])
-        if is_float(array) and not np.isfinite(plain(array)).all():
-            result.notes.append(
-                f"The output {name!r} holds NaN or inf even in fp32; those elements are not judged."
-            )
+    result.errors = dict.fromkeys(graph.outputs, math.inf) if stopped else truth.errors(narrow)
     return result
+
+
+def _is_lost(got: np.ndarray, true: np.ndarray) -> bool:
+    got, true = plain(got), plain(true)
+    return got.shape == true.shape and bool((~np.isfinite(got) & (got != true) & ~np.isnan(true)).any())
+
+
+def _origin(node: Node, origins: dict[str, Node]) -> Node:
+    return next((origins[name] for name in node.inputs if name in origins), node)
 
 
 def _reaches(arrays: list[np.ndarray], limit: float) -> bool:

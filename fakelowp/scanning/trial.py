@@ -1,5 +1,6 @@
 """One node alone under the profile, on the wide run's inputs: whatever goes wrong there is its own doing."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,10 +24,11 @@ class Trial:
     """`true` has the node's outputs in the wide run; `got` and `want` are those to compare.
 
     A computed input that the format cannot hold is its producer's fault. So both sides get it as
-    infinite or zero, and `want` differs from `true` where that matters.
+    infinite or zero, and `want` differs from `true` where that matters. The node is spared the
+    events in `without`.
     """
 
-    def __init__(self, stepper: Stepper, node: Node, live: Tensors) -> None:
+    def __init__(self, stepper: Stepper, node: Node, live: Tensors, without: Collection[str] = ()) -> None:
         self.stepper, self.node = stepper, node
         limits = Limits(stepper.arithmetic(node).for_results)
         self.inputs = {
@@ -38,7 +40,10 @@ class Trial:
         self.true = self.want = stepper.wide(node, live, self._want_steps)
         if any(array is not live[name] for name, array in self.inputs.items()):
             self.want = stepper.wide(node, self.inputs, self._want_steps)
-        self.got = stepper.narrow(node, self.inputs, self._got_steps)
+        if without:
+            self.got = stepper.narrow_without(without, node, self.inputs)
+        else:
+            self.got = stepper.narrow(node, self.inputs, self._got_steps)
 
     @cached_property
     def error(self) -> float:

@@ -9,6 +9,23 @@ from tests.frontends.onnx_builders import parse
 NAN = float("nan")
 
 
+def model_of(body, inputs="float[N] x", outputs="y"):
+    return parse(f"({inputs}) => ({outputs}) {body}", opset=23)
+
+
+def causes(result):
+    return [(finding.node, finding.event) for finding in result.harmful]
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def rms_norm(x, y):
+    return f"""{y}_axis = Constant<value_ints = [-1]>()  {y}_square = Mul({x}, {x})
+        {y}_mean = ReduceMean({y}_square, {y}_axis)  {y}_root = Sqrt({y}_mean)  {y} = Div({x}, {y}_root) """
+
+
 def layer_norm(epsilon, decomposed):
     if not decomposed:
         return f"<float[4] g = {{1, 1, 1, 1}}> {{ y = LayerNormalization<epsilon = {epsilon}>(x, g) }}"

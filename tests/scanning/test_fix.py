@@ -9,7 +9,7 @@ import fakelowp
 from fakelowp.cli import main
 from fakelowp.frontends import load_model
 from tests.frontends.onnx_builders import onnx_runtime, parse
-from tests.scanning.cases import CASES
+from tests.scanning.cases import CASES, rms_norm
 
 
 @pytest.fixture
@@ -136,3 +136,68 @@ def test_a_float64_model_is_refused_and_not_called_sound(tmp_path):
     np.savez(inputs := tmp_path / "in.npz", x=[300.0])
     result = CliRunner().invoke(main, ["fix", str(model), "--inputs", str(inputs)])
     assert result.exit_code == 2 and "export the model in float32" in result.output
+
+
+LOUD = {"x": np.float32([300, 280, 100, 200])}
+
+
+def changes(result):
+    kept(result)
+    return {key: names for key, names in json.loads(result.stdout)["changes"].items() if names}
+
+
+def test_an_invalid_model_is_named_and_nothing_is_written(fix, tmp_path):
+    model = parse('(float16[1,1,2,2] x) => (float16[1,1,4,4] y) { y = Resize(x, "", scales) }')
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float16([1, 1, 2, 2]), "scales"))
+    (tmp_path / "m-mixed.onnx").write_text("an earlier one")
+    result = fix(model, {"x": np.float16([[[[1, 2], [3, 4]]]])})
+    assert result.exit_code == 2 and "m.onnx is not valid ONNX" in result.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.npz", "m-mixed.onnx", "m.onnx"]
+    assert (tmp_path / "m-mixed.onnx").read_text() == "an earlier one"
+
+
+def test_an_output_never_takes_another_type_than_the_declared_one(fix):
+    assert fix(parse("(float[N] x) => (float16[N] y) { y = Neg(x) }"), LOUD).exit_code == 2
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16", "bfloat16"])
+@pytest.mark.parametrize("profile", ["fp16", "bf16"])
+def test_the_declarations_are_kept_also_for_an_output_that_is_an_input(fix, dtype, profile):
+    text = f"({dtype}[N] x) => ({dtype}[width] y, {dtype}[N] x) {{ {rms_norm('x', 'y')} }}"
+    model = parse(text, opset=22)
+    model.metadata_props.add(key="labels", value="cat, dog")
+    kept(fix(model, LOUD, "--json", "--profile", profile))
+    written = onnx.load("m-mixed.onnx")
+    assert (written.graph.input, written.graph.output) == (model.graph.input, model.graph.output)
+    assert model.metadata_props[0] in written.metadata_props and written.opset_import[0].version == 22
+
+
+def test_it_says_all_that_it_changed(fix):
+    text = """(float[N] x, float[1] gain) => (float[N] y) <float[1] gain = {2}, float high = {1e9}> {
+        s = Mul(x, x)  m = ReduceMean<axes = [0]>(s)  r = Sqrt(m)  d = Div(x, r)  g = Mul(d, gain)
+        y = Min(g, high)  unused = Neg(x) }"""
+    assert changes(fix(parse(text, opset=9), LOUD, "--json")) == {
+        "added_casts": ["m/fp16", "x/fp16", "y/fp32"],
+        "narrowed_nodes": ["r", "d", "g", "y"],
+        "converted_constants": ["gain", "high"],
+        "clipped_constants": ["high"],
+        "removed_nodes": ["unused"],
+        "rewritten_nodes": ["m"],
+        "fixed_inputs": ["gain"],
+        "opsets": ["ai.onnx 9 to 18"],
+    }
+    assert "Casts added (3): 'm/fp16', 'x/fp16', 'y/fp32'" in fix(parse(text, opset=9), LOUD).stdout
+
+
+def test_the_models_own_casts_change_only_if_they_must_and_it_says_so(fix):
+    model = parse("(float[N] x) => (float[N] y) { h = Cast<to = 10>(x)  w = Cast<to = 1>(h)  y = Sqrt(w) }")
+    assert changes(fix(model, LOUD, "--json")) == {}
+    feeds = {"x": np.float32([1e6])}
+    assert changes(fix(model, feeds, "--json")) == {"changed_casts": ["h", "w"]}
+    assert fix(model, feeds).stdout.startswith("Moving the model's own Casts takes the error from NaN or inf")
+
+
+def test_it_mends_small_outputs_beside_large_ones(fix):
+    text = f"(float[4] x, float[4] b) => (float[8] y) {{ {rms_norm('x', 'n')} y = Concat<axis = 0>(b, n) }}"
+    feeds = LOUD | {"b": np.float32([12, 40, 600, 640])}
+    assert kept(fix(parse(text), feeds, "--json")) == ["n_square", "n_mean"]

@@ -24,9 +24,7 @@ def test_the_page_shows_every_cause_and_keeps_hostile_names_as_text(tmp_path):
 
 
 @pytest.mark.parametrize("profile", ["fp16", "bf16", "fp32", "fp16,format=e4m3"])
-@pytest.mark.parametrize(
-    ("dtype", "x"), [("float", [0]), ("float", [1e-40, 1e38]), ("float", []), ("int64", [1])]
-)
+@pytest.mark.parametrize(("dtype", "x"), [("float", [0]), ("float", [1e-40, 1e38]), ("int64", [1])])
 def test_any_scan_has_a_page(profile, dtype, x):
     result = fakelowp.scan(parse(f"({dtype}[N] x) => (y) {{ y = Neg(x) }}"), {"x": x}, profile)
     assert f"{'breaks' if result.harmful else 'holds'} under {profile}" in result.to_html()

@@ -9,16 +9,7 @@ import fakelowp
 from fakelowp.cli import main
 from fakelowp.scanning.measures import relative_error
 from tests.caffe2.nets import net
-from tests.frontends.onnx_builders import parse
-from tests.scanning.cases import CASES
-
-
-def model_of(body, inputs="float[N] x", outputs="y"):
-    return parse(f"({inputs}) => ({outputs}) {body}", opset=23)
-
-
-def causes(result):
-    return [(finding.node, finding.event) for finding in result.harmful]
+from tests.scanning.cases import CASES, causes, model_of
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -100,8 +91,11 @@ def test_a_fault_behind_another_is_marked_and_comes_after_it():
 def test_rounding_that_adds_up_is_never_a_pass():
     chain = " ".join(f"a{i + 1} = Add(a{i}, step)" for i in range(80))
     model = model_of(f"<float step = {{0.0004}}> {{ a0 = Abs(x)  {chain}  y = Abs(a80) }}")
-    (finding,) = fakelowp.scan(model, [1]).harmful
-    assert (finding.op, finding.event) == ("Add", "rounding")
+    result = fakelowp.scan(model, [1])
+    (finding,) = result.harmful
+    assert (finding.node, finding.event, finding.together) == ("", "rounding", 81)
+    assert finding.effect == result.errors["y"]
+    assert "spread" in result.headline and "spread over 81 nodes" in result.to_html()
     assert not fakelowp.scan(model, [1], tolerance=0.05).harmful
 
 

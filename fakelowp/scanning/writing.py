@@ -1,0 +1,159 @@
+"""Writes the model that `fix` chose, if ONNX's checker passes it, and says what was changed."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx
+
+from fakelowp.errors import Error
+from fakelowp.files import replacing
+from fakelowp.graph import Graph, Node
+from fakelowp.graph.export import save_onnx
+from fakelowp.profiles.formats import Format, format_of
+from fakelowp.scanning.findings import one_line
+from fakelowp.scanning.measures import Span
+from fakelowp.scanning.stepping import CASTS
+
+_INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+_NAMED = 5  # names in one sentence; the JSON has them all
+_SENTENCES = {
+    "added_casts": "Casts added",
+    "changed_casts": "The model's own Casts, given another type or made an Identity",
+    "narrowed_nodes": "Nodes that now give a narrow type",
+    "widened_nodes": "Nodes that now give fp32",
+    "converted_constants": "Constants stored in another type",
+    "clipped_constants": "Constants with values past the new type's range, now its largest or infinite",
+    "removed_nodes": "Nodes removed, since no output needs them",
+    "rewritten_nodes": "Nodes rewritten for the new opset, inlined or made constants",
+    "fixed_inputs": "Inputs with a default value, now constants",
+    "opsets": "Opsets",
+}
+
+Changes = dict[str, list[str]]  # names, under each key of _SENTENCES
+
+
+def write_checked(
+    before: Graph, after: Graph, ranks: Mapping[str, int], source: Path | None, output: Path
+) -> Changes:
+    """`source` is the user's ONNX file, if there is one. An invalid model leaves `output` as it was."""
+    original = onnx.load(source, "protobuf", load_external_data=False) if source else None
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=output.parent, prefix=".") as folder:
+            draft = Path(folder, output.name)
+            save_onnx(after, draft, ranks)
+            model = onnx.load(draft, "protobuf", load_external_data=False)
+            if original:
+                _keep_declarations(original, model)
+                draft.write_bytes(model.SerializeToString())
+            if problem := _problem(draft):
+                raise Error(f"nothing was written, because {_culprit(source)}: {problem}")
+            for file in sorted(Path(folder).iterdir(), reverse=True):  # the weights first
+                with replacing(output.with_name(file.name)) as scratch:
+                    os.replace(file, scratch)
+    except OSError as error:
+        raise Error(f"cannot write {output}: {error.strerror or error}") from None
+    return _changes(before, after) | (_changes_on_reading(original, before, model) if original else {})
+
+
+def _problem(path: Path) -> str | None:
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except _INVALID as error:
+        return one_line(" ".join(str(error).split()))
+    return None
+
+
+def _culprit(source: Path | None) -> str:
+    if source and _problem(source):
+        return f"{one_line(str(source))} is not valid ONNX, and the mixed model would not be either"
+    return "the mixed model would not be valid ONNX"
+
+
+def _keep_declarations(original: onnx.ModelProto, model: onnx.ModelProto) -> None:
+    """The outputs' types and the names of their dimensions; and metadata, such as a detector's labels."""
+    for declared, output in zip(original.graph.output, model.graph.output, strict=True):
+        if declared.type.tensor_type.elem_type:
+            output.type.tensor_type.elem_type = declared.type.tensor_type.elem_type
+        if declared.type.tensor_type.HasField("shape"):
+            output.type.tensor_type.shape.CopyFrom(declared.type.tensor_type.shape)
+    ours = {entry.key for entry in model.metadata_props}
+    model.metadata_props.extend(entry for entry in original.metadata_props if entry.key not in ours)
+    model.doc_string, model.model_version = original.doc_string, original.model_version
+    # The export picks the lowest opset that it can, but the user's own is as good if it is higher.
+    versions = _opsets(original)
+    for each in model.opset_import:
+        each.version = max(versions.get(each.domain or "ai.onnx", 0), each.version)
+    model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([*model.opset_import], True))
+
+
+def _opsets(model: onnx.ModelProto) -> dict[str, int]:
+    return {each.domain or "ai.onnx": each.version for each in model.opset_import}
+
+
+def _changes(before: Graph, after: Graph) -> Changes:
+    changes: Changes = {key: [] for key in _SENTENCES}
+    old, new = ({node.name: node for node in graph.nodes} for graph in (before, after))
+    for name, node in new.items():
+        if name not in old:
+            changes["added_casts"].append(name)
+            continue
+        was, now = _result_format(old[name], before), _result_format(node, after)
+        if old[name].op in CASTS and (was != now or node.op not in CASTS):
+            changes["changed_casts"].append(name)
+        elif was and now and was != now:
+            changes["narrowed_nodes" if now.is_narrow else "widened_nodes"].append(name)
+    changes["removed_nodes"] = [name for name in old if name not in new]
+    converted = dict(_converted_constants(old, new, before, after))
+    changes["converted_constants"] = [*converted]
+    changes["clipped_constants"] = [
+        name for name, array in converted.items() if _is_clipped(before.constants[name], array)
+    ]
+    return changes
+
+
+def _result_format(node: Node, graph: Graph) -> Format | None:
+    return format_of(graph.types[next(filter(None, node.outputs))].dtype)
+
+
+def _converted_constants(
+    old: Mapping[str, Node], new: Mapping[str, Node], before: Graph, after: Graph
+) -> Iterator[tuple[str, np.ndarray]]:
+    for name in filter(new.__contains__, old):
+        for was, now in zip(old[name].inputs, new[name].inputs, strict=False):
+            if was != now and was in before.constants:
+                yield was, after.constants[now]
+
+
+def _is_clipped(array: np.ndarray, converted: np.ndarray) -> bool:
+    format, span = format_of(converted.dtype), Span.of(array)
+    return bool(format and span and span.largest > format.largest)
+
+
+def _changes_on_reading(original: onnx.ModelProto, before: Graph, model: onnx.ModelProto) -> Changes:
+    """What the front end and the export do to any model."""
+    same = {(node.op, node.inputs, node.outputs) for node in before.nodes}
+    old, new = _opsets(original), _opsets(model)
+    return {
+        "rewritten_nodes": [
+            node.name or next(filter(None, node.output), node.op_type)
+            for node in original.graph.node
+            if (node.op_type, tuple(node.input), tuple(node.output)) not in same
+        ],
+        "fixed_inputs": [each.name for each in original.graph.input if each.name not in before.inputs],
+        "opsets": [
+            f"{name} {old[name]} to {new[name]}" for name in old if new.get(name, old[name]) != old[name]
+        ],
+    }
+
+
+def describe_changes(changes: Changes) -> Iterator[str]:
+    for key, names in changes.items():
+        if key == "opsets" and names:
+            yield f"{_SENTENCES[key]}: {', '.join(names)}"
+        elif names:
+            more = f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+            yield f"{_SENTENCES[key]} ({len(names):,}): {', '.join(map(repr, names[:_NAMED]))}{more}"
