@@ -12,6 +12,7 @@ from fakelowp.checking.defaults import DEFAULT_BACKEND, backend_under_test, base
 from fakelowp.checking.examining import examine
 from fakelowp.checking.finding import Finding, Verdict
 from fakelowp.checking.gradients import checked_output_gradients, with_weights_as_inputs
+from fakelowp.checking.judging import needing_numbers
 from fakelowp.checking.localising import localise
 from fakelowp.checking.recording import make_dump, save
 from fakelowp.checking.reuse import Ready, keep, recall
@@ -71,15 +72,16 @@ def check(
 
     `backend` defaults to FAKELOWP_BACKEND or the emulator, and `against` to the reference on the same
     profile, or to `exact` for a real backend. With `output_gradients`, gradients are compared too.
-    A bound that is too wide to decide raises Error, or discards the example in a Hypothesis test.
+    A bound that is too wide to decide raises Error, as do outputs that are empty or all NaN. In a
+    Hypothesis test, these discard the example.
     """
     __tracebackhide__ = True
     with outside_deadline():
         context = hypothesis_context()
         graph, tensors = load_model(model, {} if feeds is None else feeds, init_net)
         finding = examine_model(graph, tensors, backend, against, criterion, fallback, output_gradients)
-        if not finding.ok:
-            finding, message, dump = _follow_up(finding, context)
+        finding, message, dump = _follow_up(finding, context)
+        finding = needing_numbers(finding)
     if finding.failed:
         raise Mismatch(message, dump)
     if finding.verdict is Verdict.INCONCLUSIVE and context:
@@ -135,9 +137,13 @@ def require_decided(finding: Finding) -> None:
     if finding.verdict is Verdict.UNSUPPORTED:
         raise Unsupported(finding.message)
     if finding.verdict is Verdict.INCONCLUSIVE:
-        raise Error(
-            f"{finding.report()}\nTo decide, use smaller inputs, or a criterion such as allclose:RTOL,ATOL."
+        is_vacuous = finding.comparison is not None and finding.comparison.is_vacuous
+        remedy = (
+            "inputs that give numbers"
+            if is_vacuous
+            else "smaller inputs, or a criterion such as allclose:RTOL,ATOL"
         )
+        raise Error(f"{finding.report()}\nTo decide, use {remedy}.")
 
 
 def _follow_up(finding: Finding, context: Any) -> tuple[Finding, str, Path | None]:

@@ -8,6 +8,8 @@ from typing import Any
 
 from fakelowp.backends import Backend
 from fakelowp.comparison import Comparison, Criterion
+from fakelowp.comparison.result import COVERAGE
+from fakelowp.escaping import one_line, visible
 from fakelowp.graph import Graph, Tensors
 
 _STDERR_LINES = 15
@@ -51,6 +53,7 @@ class Finding(Pairing):
     stderr: str = ""
     first_node: str = ""  # where a model's two runs part
     notes: tuple[str, ...] = ()
+    by_node: Comparison | None = None  # of every node's outputs, if a pass rests on that
 
     @property
     def ok(self) -> bool:
@@ -62,11 +65,16 @@ class Finding(Pairing):
         return self.verdict not in (Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.UNSUPPORTED)
 
     @property
+    def evidence(self) -> Comparison | None:
+        """The comparison that says how much was undecided, and what could have slipped by."""
+        return self.comparison if self.by_node is None else self.by_node
+
+    @property
     def headline(self) -> str:
         detail = self.message.partition("\n")[0] or (
             "" if self.comparison is None else self.comparison.headline
         )
-        return f"{self._title}: {detail}"
+        return one_line(f"{self._title}: {detail}")
 
     @property
     def _title(self) -> str:
@@ -76,7 +84,7 @@ class Finding(Pairing):
         return f"{self.verdict.capitalize()} ({blamed.name} against {other.name}, criterion {self.criterion})"
 
     def report(self) -> str:
-        lines = [f"{self._title}{f': {self.message}' if self.message else ''}", *self.notes]
+        lines = [f"{self._title}{f': {self.message}' if self.message else ''}", *map(one_line, self.notes)]
         if len(counts := Counter(self.placement.values())) > 1:
             lines.append("Nodes: " + ", ".join(f"{count} on {name}" for name, count in counts.items()))
         if self.comparison is not None and self.failed:
@@ -85,10 +93,12 @@ class Finding(Pairing):
             figures = self.comparison.largest_differences()
             hidden = len(figures) - _LINES_OF_FIGURES
             lines += [*figures[:_LINES_OF_FIGURES], *[f"and {hidden} more outputs"] * (hidden > 0)]
+        if self.ok and self.evidence is not None:
+            lines.append(self.evidence.assurance)
         if self.stderr.strip():
             tail = self.stderr.rstrip().splitlines()[-_STDERR_LINES:]
             lines += ["The end of its standard error:", *(f"  {line}" for line in tail)]
-        return "\n".join(lines)
+        return visible("\n".join(lines))
 
     def __repr__(self) -> str:
         return f"<Finding: {self.headline}>"
@@ -104,6 +114,7 @@ class Finding(Pairing):
             "first_node": self.first_node or None,
             "notes": self.notes,
             **(self.comparison.to_json() if self.comparison is not None else {}),
+            **{name: getattr(self.by_node, name) for name in COVERAGE if self.by_node is not None},
             "placement": self.placement,
             "stderr": self.stderr,
         }

@@ -1,6 +1,6 @@
 """From two sets of outputs to a verdict."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from fakelowp.comparison import Comparison
 from fakelowp.comparison.criteria import EXACT
 from fakelowp.comparison.tensor import Source
 from fakelowp.errors import Unsupported
+from fakelowp.escaping import one_line
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.custom import with_baselines
 from fakelowp.graph.precision import float_formats, is_mixed
@@ -35,6 +36,13 @@ def judged(finding: Finding) -> Finding:
         return result
     other = _within_bound(finding, blames_against=True)
     return other if other.failed or (result.ok and not other.ok) else result
+
+
+def needing_numbers(finding: Finding) -> Finding:
+    """A model whose outputs are empty or all NaN has shown nothing, though it may as one case of many."""
+    if not (finding.ok and finding.comparison is not None and finding.comparison.is_vacuous):
+        return finding
+    return replace(finding, verdict=Verdict.INCONCLUSIVE, message=finding.comparison.assurance)
 
 
 def _is_baseline(finding: Finding) -> bool:
@@ -91,10 +99,13 @@ def _within_bound(finding: Finding, blames_against: bool) -> Finding:
     result = replace(finding, comparison=comparison, blames_against=blames_against)
     if not comparison.ok:
         return replace(result, verdict=Verdict.WRONG_ANSWER, notes=_hint(finding, backend))
-    too_wide = [name for name, judgement in judgements.items() if not judgement.meaningful]
-    if not (unbounded or too_wide):
+    far = {name: int(each.far.sum()) for name, each in judgements.items() if not each.meaningful}
+    if not (unbounded or far):
         return result
-    reason = unbounded or f"the bound on {', '.join(too_wide[:4])} is too wide to tell right from wrong"
+    reason = unbounded or (
+        f"{sum(far.values()):,} of {comparison.size:,} elements are far from the exact result or not finite, "
+        f"but the bound on {_listed(far)} is too wide to tell right from wrong"
+    )
     figures = Comparison.of(own, other, EXACT, sources) if unbounded else comparison
     return replace(result, verdict=Verdict.INCONCLUSIVE, message=reason, comparison=figures)
 
@@ -114,9 +125,13 @@ def _judgements(
             backward = backward.pruned([name for name in backward.outputs if name in outputs])
             judgements |= judge(backward, feeds, {name: outputs[name] for name in backward.outputs}, claim)
     except Unsupported as reason:
-        return judgements, f"there is no bound: {reason}"
+        return judgements, one_line(f"there is no bound: {reason}")
     unjudged = [name for name in outputs if name not in judgements and outputs[name].any()]
-    return judgements, f"there is no bound on {', '.join(unjudged[:4])}" if unjudged else ""
+    return judgements, f"there is no bound on {_listed(unjudged)}" if unjudged else ""
+
+
+def _listed(names: Iterable[str]) -> str:
+    return one_line(", ".join([*names][:4]))
 
 
 def _hint(finding: Finding, backend: Backend) -> tuple[str, ...]:

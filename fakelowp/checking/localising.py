@@ -18,14 +18,17 @@ from fakelowp.profiles.formats import format_of
 
 # Each costs two compilations.
 _MOST_SUSPECTS = 16
+# A pass is looked into node by node if more than this share of an output's intervals are wide.
+_WIDE_SHARE = 0.1
 
 
 def localise(finding: Finding) -> Finding:
     """The smallest part of the graph that fails in the same way, on its real inputs.
 
-    A bound that was too wide for the whole graph is applied node by node, which may settle it.
+    A bound that was too wide for the whole graph is applied node by node, which may settle it, or find
+    a fault that the outputs hide.
     """
-    undecided = finding.verdict is Verdict.INCONCLUSIVE
+    undecided = finding.verdict is Verdict.INCONCLUSIVE or (finding.ok and _has_wide_bound(finding))
     if len(finding.graph.nodes) < 2 or finding.output_gradients or not (finding.failed or undecided):
         return finding
     try:
@@ -34,6 +37,15 @@ def localise(finding: Finding) -> Finding:
         return _Cutter(finding).where_they_part()
     except Error as error:
         return _noting(finding, f"The model could not be examined node by node: {error}")
+
+
+def _has_wide_bound(finding: Finding) -> bool:
+    tensors = finding.comparison.tensors.values() if finding.comparison is not None else ()
+    return any(
+        np.count_nonzero(~each.interval.narrow) > _WIDE_SHARE * each.actual.size or each.undecided
+        for each in tensors
+        if each.interval
+    )
 
 
 def _noting(finding: Finding, *notes: str) -> Finding:
@@ -80,7 +92,10 @@ class _Cutter:
                 whole, *notes, "So exposed, every node is within its bound, but that is another run."
             )
         note = "The bound was too wide for the whole model, so each node was judged on its real inputs."
-        return replace(whole, verdict=Verdict.PASS, message="", notes=(note,))
+        assert exposed.comparison is not None
+        tensors = {name: exposed.comparison.tensors[name] for name in self.graph.outputs}
+        passed = replace(whole, verdict=Verdict.PASS, message="", notes=(note,), by_node=exposed.comparison)
+        return replace(passed, comparison=replace(exposed.comparison, tensors=tensors))
 
     def where_it_breaks(self) -> Finding:
         """The backend gave no values, so those of the other side serve as the real inputs."""

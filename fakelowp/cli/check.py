@@ -40,6 +40,7 @@ def command(
     from fakelowp.checking.api import examine_model, require_decided
     from fakelowp.checking.drawing import draw_tensors
     from fakelowp.checking.gradients import float_outputs
+    from fakelowp.checking.judging import needing_numbers
     from fakelowp.checking.recording import save
     from fakelowp.frontends import load_model
 
@@ -49,6 +50,7 @@ def command(
     drawn = gradients and not output_gradients
     upstream = draw_tensors(float_outputs(graph.bound_to(feeds)), seed + 1) if drawn else output_gradients
     finding = localise(examine_model(graph, feeds, backend, against, criterion, fallback, upstream))
+    finding = needing_numbers(finding)
     result, report = finding.to_json() | {"dump": None}, finding.report()
     if finding.failed:
         dump = make_dump(finding, seed if inputs is None or drawn else None)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import click
 
 from fakelowp.errors import Error
+from fakelowp.escaping import visible
 from fakelowp.strict_json import to_json
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ def note_error(context: click.Context, message: str) -> None:
 def fail(message: str, status: int) -> NoReturn:
     context = click.get_current_context()
     note_error(context, message)
-    click.echo(f"fakelowp: {message}", err=True)
+    click.echo(f"fakelowp: {visible(message)}", err=True)
     context.exit(status)
 
 

@@ -7,6 +7,7 @@ import click
 
 from fakelowp.cli import common
 from fakelowp.errors import BackendFailure
+from fakelowp.escaping import one_line
 
 
 @click.command("run")
@@ -46,6 +47,6 @@ def command(
         common.print_json({"output": output, "outputs": types, "placement": outputs.placement})
         return
     for name, array in outputs.items():
-        click.echo(f"{name}: {array.dtype}{list(array.shape)}")
+        click.echo(f"{one_line(name)}: {array.dtype}{list(array.shape)}")
     ran = ", ".join(f"{count} on {name}" for name, count in Counter(outputs.placement.values()).items())
     click.echo(f"Nodes: {ran or 'none'}\nWrote {output}")

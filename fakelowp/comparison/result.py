@@ -10,9 +10,12 @@ import numpy as np
 from fakelowp.comparison import report
 from fakelowp.comparison.criteria import Criterion
 from fakelowp.comparison.tensor import Interval, Source, TensorComparison
+from fakelowp.escaping import one_line
 from fakelowp.float_flags import default_flags
 
 _TENSORS_IN_DETAIL = 4
+# The figures that say what agreement has shown.
+COVERAGE = ("undecided", "margin_abs", "margin_rel")
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +88,32 @@ class Comparison:
         )
 
     @property
+    def undecided(self) -> int:
+        """How many elements lie within the bound, yet are not shown to be right."""
+        return sum(tensor.undecided for tensor in self.tensors.values())
+
+    @property
+    def margin_abs(self) -> float:
+        """The largest error that would have passed."""
+        return max((tensor.margins[0] for tensor in self.tensors.values() if tensor.comparable), default=0.0)
+
+    @property
+    def margin_rel(self) -> float:
+        return max((tensor.margins[1] for tensor in self.tensors.values() if tensor.comparable), default=0.0)
+
+    @property
+    def is_vacuous(self) -> bool:
+        """Whether there was no number to judge."""
+        return all(tensor.is_vacuous for tensor in self.tensors.values())
+
+    @property
+    def assurance(self) -> str:
+        """What agreement has shown."""
+        if self.is_vacuous:
+            return f"No number was judged, since the outputs are {'all NaN' if self.size else 'empty'}."
+        return report.assurance(self.undecided, self.size, self.margin_abs, self.margin_rel)
+
+    @property
     def ulp_histogram(self) -> dict[str, int]:
         counts = np.zeros(len(report.ULP_BINS), np.int64)
         for tensor in self.tensors.values():
@@ -103,17 +132,19 @@ class Comparison:
     @default_flags
     def _failures(self) -> dict[str, str]:
         failed = {name: report.headline(tensor) for name, tensor in self.tensors.items() if not tensor.ok}
-        return {
-            name: f"{name}: {text}" if name else text for name, text in {**self.problems, **failed}.items()
-        }
+        return {name: _label(name) + text for name, text in {**self.problems, **failed}.items()}
 
     def largest_differences(self) -> list[str]:
         """One line for each tensor."""
         return [
-            f"{f'{name}: ' if name else ''}largest difference {tensor.absolute.max(initial=0):.4g} absolute, "
+            f"{_label(name)}largest difference {tensor.absolute.max(initial=0):.4g} absolute, "
             f"{tensor.relative.max(initial=0):.4g} relative, "
             f"{report.count_text(tensor.ulps.max(initial=0))} {report.unit(tensor)}"
-            + ("; it is NaN throughout, which shows little" if _is_all_nan(tensor) else "")
+            + (
+                "; it is NaN throughout, which shows little"
+                if tensor.actual.size and tensor.is_vacuous
+                else ""
+            )
             for name, tensor in self.tensors.items()
             if tensor.comparable
         ]
@@ -121,7 +152,9 @@ class Comparison:
     @default_flags
     def __str__(self) -> str:
         if self.ok:
-            return "\n".join([f"{self.headline} under {self.criterion}", *self.largest_differences()])
+            return "\n".join(
+                [f"{self.headline} under {self.criterion}", *self.largest_differences(), self.assurance]
+            )
         lines = []
         for position, (name, text) in enumerate(self._failures().items()):
             lines.append(text)
@@ -133,7 +166,7 @@ class Comparison:
         return f"<Comparison under {self.criterion}: {self.headline}>"
 
     def to_json(self) -> dict[str, Any]:
-        figures = ("size", "mismatches", "max_ulp", "max_abs", "max_rel", "ulp_histogram")
+        figures = ("size", "mismatches", "max_ulp", "max_abs", "max_rel", *COVERAGE, "ulp_histogram")
         outputs = {
             name: {"ok": tensor.ok, "ulp_format": str(tensor.format) if tensor.format else None}
             | {figure: getattr(Comparison(self.criterion, {name: tensor}), figure) for figure in figures[:-1]}
@@ -142,5 +175,5 @@ class Comparison:
         return {figure: getattr(self, figure) for figure in figures} | {"outputs": outputs}
 
 
-def _is_all_nan(tensor: TensorComparison) -> bool:
-    return bool(tensor.actual.size and np.isnan(tensor.values[0]).all())
+def _label(name: str) -> str:
+    return f"{one_line(name)}: " if name else ""

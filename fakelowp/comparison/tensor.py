@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from fakelowp.comparison.criteria import Criterion
-from fakelowp.comparison.ulps import holds, nearest, steps_between
+from fakelowp.comparison.ulps import holds, nearest, spacing, steps_between
 from fakelowp.float_flags import default_flags
 from fakelowp.profiles import Format
 from fakelowp.profiles.formats import FP64, format_of
@@ -24,6 +24,15 @@ class Interval(Protocol):
 
     @property
     def ok(self) -> np.ndarray: ...
+
+    @property
+    def narrow(self) -> np.ndarray: ...
+
+    @property
+    def undecided(self) -> np.ndarray: ...
+
+    @property
+    def margins(self) -> tuple[float, float]: ...
 
 
 @dataclass(frozen=True)
@@ -141,6 +150,31 @@ class TensorComparison:
             return ~identical(*self.rounded)
         return self.ulps > criterion.ulps
 
+    @property
+    def undecided(self) -> int:
+        return int(np.count_nonzero(self.interval.undecided)) if self.interval else 0
+
+    @property
+    def is_vacuous(self) -> bool:
+        """Whether it has no number to judge, being empty or all NaN."""
+        with np.errstate(invalid="ignore"):
+            return bool((self.actual != self.actual).all())
+
+    @cached_property
+    @default_flags
+    def margins(self) -> tuple[float, float]:
+        """The largest error that would have passed: absolute, and relative to its element's size."""
+        criterion = self.criterion
+        if self.interval:
+            return self.interval.margins
+        if not (criterion.ulps or criterion.rtol or criterion.atol):
+            return 0.0, 0.0
+        sizes = np.abs(self.values[1][np.isfinite(self.values[1])])
+        with np.errstate(over="ignore"):
+            steps = spacing(sizes, self.format) if self.format else 1.0
+            allowed = criterion.ulps * steps + criterion.atol + criterion.rtol * sizes
+            return largest_margins(allowed, sizes)
+
     @cached_property
     @default_flags
     def ulps(self) -> np.ndarray:
@@ -170,6 +204,12 @@ class TensorComparison:
         divisible = np.isfinite(self.absolute) & (self.absolute > 0)
         with np.errstate(over="ignore"):
             return np.divide(self.absolute, scale, out=self.absolute.copy(), where=divisible)
+
+
+def largest_margins(allowed: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
+    """The largest of the errors allowed, and of their ratios to the sizes that are not zero."""
+    relative = allowed[sizes > 0] / sizes[sizes > 0]
+    return float(allowed.max(initial=0)), float(relative.max(initial=0))
 
 
 def _with_non_finite(distance: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:

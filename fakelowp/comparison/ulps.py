@@ -19,6 +19,11 @@ def nearest(values: np.ndarray, format: Format) -> np.ndarray:
     return rounded + 0.0 if format.specials == "fnuz" else rounded
 
 
+def spacing(values: np.ndarray, format: Format) -> np.ndarray:
+    """The size of a step of `format` at each value."""
+    return np.ldexp(1.0, _exponents(values, format) - format.mantissa_bits)
+
+
 def holds(format: Format, values: np.ndarray) -> bool:
     return bool(np.all((nearest(values, format) == values) | np.isnan(values)))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from fakelowp.backends.loading import is_safe_from_data
 from fakelowp.dumps.record import Dump
+from fakelowp.escaping import one_line
 from fakelowp.graph import Node
 from fakelowp.profiles.formats import format_of
 
@@ -22,7 +23,7 @@ def describe_case(dump: Dump) -> list[str]:
     if len(nodes) > _MOST_NODES or len(tensors) > _MOST_TENSORS:
         return []
     given = [f"  {name}: {_tensor_text(array)}" for name, array in tensors.items()]
-    return [f"Case: {'; '.join(map(_node_text, nodes))}", *given]
+    return [one_line(line) for line in (f"Case: {'; '.join(map(_node_text, nodes))}", *given)]
 
 
 def _node_text(node: Node) -> str:

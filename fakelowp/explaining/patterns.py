@@ -7,6 +7,7 @@ import numpy as np
 
 from fakelowp.comparison.tensor import as_float64, identical
 from fakelowp.comparison.ulps import steps_between
+from fakelowp.escaping import one_line
 from fakelowp.explaining.evidence import Program, Run
 from fakelowp.profiles import Format
 from fakelowp.profiles.formats import format_of
@@ -35,7 +36,7 @@ def describe(runs: Sequence[Run], program: Program, format: Format) -> list[str]
         )
         with np.errstate(all="ignore"):
             phrases += [f"{name} {phrase}" for phrase in _regularities(got, right, format)]
-    return phrases
+    return list(map(one_line, phrases))
 
 
 def _resembles(run: Run, case: Run) -> bool:

@@ -94,6 +94,8 @@ def _required(op: str) -> tuple[list[int], list[str]]:
 
 def check_signature(node: Node) -> None:
     """Holds one of ONNX's own operators to its schema."""
+    if not (node.domain + node.op).isprintable():
+        raise Error(f"{node.op!r} in the domain {node.domain!r} is not a name for an operator")
     schema = None if node.domain else schema_of(node.op)
     if not schema:
         return

@@ -9,14 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from fakelowp import __version__
-
-# Control characters, marks that reverse the text after them, and halves of surrogate pairs.
-_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def visible(text: str) -> str:
-    """The text, with the characters that could disguise it spelt out as escapes."""
-    return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
+from fakelowp.escaping import visible
 
 
 def number(value: float) -> str:

@@ -22,6 +22,12 @@ def matmul(m=3, k=20, n=5, scale=1.0, dtype=np.float32):
     return single_node("MatMul", feeds), feeds
 
 
+def stalling_sum(k=4000):
+    """A half accumulator stops at 2,048, which its bound allows."""
+    feeds = {"a": np.ones((1, k), np.float16), "b": np.ones((k, 2), np.float16)}
+    return single_node("MatMul", feeds), feeds
+
+
 def subnormal_matmul():
     return matmul(scale=3e-3)
 

@@ -9,7 +9,7 @@ from fakelowp.dumps import read_dump
 from fakelowp.errors import CompileFailure, Crash, Hang
 from fakelowp.graph import Graph, TensorType
 from fakelowp.graph.model import single_node
-from tests.checking.cases import FLUSHING, Device, chain, matmul, mismatch, subnormal_matmul
+from tests.checking.cases import FLUSHING, Device, chain, matmul, mismatch, stalling_sum, subnormal_matmul
 
 
 def test_run_gives_outputs_and_says_who_ran_each_node():
@@ -179,7 +179,7 @@ def test_of_two_real_backends_both_are_held_to_the_bound():
 
 
 def test_a_bound_that_is_too_wide_is_not_a_pass(dump_dir):
-    case = matmul(k=4000, dtype=np.float16)
+    case = stalling_sum()
     finding = examine(*case, "emulator:fp16", "exact", "bound:fp16")
     assert (finding.verdict, finding.ok, finding.failed) == (Verdict.INCONCLUSIVE, False, False)
     with pytest.raises(fakelowp.Error, match="Inconclusive"):

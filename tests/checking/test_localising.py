@@ -60,13 +60,15 @@ def deep(layers=8):
 
 def test_a_bound_too_wide_for_a_model_is_applied_node_by_node():
     device = Device("reference:fp16-acc32")
-    assert examine(*deep(), device, "exact").verdict is Verdict.INCONCLUSIVE
-    assert "each node was judged" in fakelowp.check(*deep(), device).report()
+    result = fakelowp.check(*deep(), device)
+    assert "each node was judged" in result.report()
+    assert "0 of 1,024 elements undecided" in result.report()
+    assert list(result.comparison.tensors) == ["x8"]
 
 
 def test_node_by_node_finds_what_the_wide_bound_hides():
     sloppy = Device("reference:fp16")
-    assert examine(*deep(), sloppy, "exact").verdict is Verdict.INCONCLUSIVE
+    assert not examine(*deep(), sloppy, "exact").failed
     assert "first diverge at MatMul 'layer0'" in str(mismatch(*deep(), sloppy))
 
 

@@ -9,7 +9,7 @@ from hypothesis.errors import DeadlineExceeded, Flaky, Unsatisfiable
 import fakelowp
 from fakelowp.dumps import read_dump
 from fakelowp.graph.model import single_node
-from tests.checking.cases import Device, matmul
+from tests.checking.cases import Device, stalling_sum
 
 seeded = settings(derandomize=True, database=None, max_examples=30, phases=[Phase.generate, Phase.shrink])
 
@@ -78,7 +78,7 @@ def test_a_test_with_no_conclusive_example_does_not_pass():
     @seeded
     @given(st.sampled_from([3000, 4000]))
     def user_test(k):
-        fakelowp.check(*matmul(1, k, 2, dtype=np.float16), "emulator:fp16", "exact", "bound:fp16")
+        fakelowp.check(*stalling_sum(k), "emulator:fp16", "exact", "bound:fp16")
 
     with pytest.raises(Unsatisfiable):
         user_test()

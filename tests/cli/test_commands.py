@@ -8,7 +8,7 @@ import pytest
 import fakelowp
 from fakelowp.backends.registry import register_backend, unregister_backend
 from fakelowp.cli import COMMANDS
-from tests.checking.cases import FLUSHING, Device, chain, cli, matmul, saved
+from tests.checking.cases import FLUSHING, Device, chain, cli, matmul, saved, stalling_sum
 
 
 def strict(text):
@@ -78,7 +78,7 @@ def test_json_is_alone_and_strict_whatever_a_backend_prints(tmp_path):
 
 
 def test_an_inconclusive_check_exits_with_2(tmp_path):
-    case = saved(tmp_path, *matmul(k=4000, dtype=np.float16))
+    case = saved(tmp_path, *stalling_sum())
     result = cli("check", *case, "--backend", "emulator:fp16", "--criterion", "bound:fp16", "--json")
     assert (result.exit_code, strict(result.stdout)["verdict"]) == (2, "inconclusive")
 

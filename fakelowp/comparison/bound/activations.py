@@ -1,6 +1,7 @@
 """Rules for activations. Each is its textbook formula, with room for the usual rearrangements."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from fakelowp.comparison.bound.intervals import (
     NOTHING,
     ONE,
     ZERO,
+    Array,
     Interval,
     also,
     between,
@@ -102,7 +104,7 @@ def below_peak(claim: Claim, x: Interval) -> tuple[Interval, Interval, Interval]
     """Along the last axis: the differences from the maximum, their exponentials, and the sum of those."""
     shifted = claim.step(x - largest(x)[..., None]).limited(-np.inf, 0)
     e = claim.step(exp(claim, shifted))
-    sums = claim.step(total(claim, e))
+    sums = claim.step.unbounded(total(claim, e))
     # The maximum's own term is 1.
     return shifted, e, sums.limited(1 - 4 * claim.step.unit, np.inf)[..., None]
 
@@ -111,7 +113,14 @@ def below_peak(claim: Claim, x: Interval) -> tuple[Interval, Interval, Interval]
 def softmax(claim: Claim, x: Interval, axis: int = -1) -> Interval:
     _, e, sums = below_peak(claim, x.swapaxes(axis, -1))
     y = hull(e / sums, e * claim.inner(ONE / sums))
-    return claim.step(y.limited(0, 1), 2).swapaxes(axis, -1)
+    y = claim.step(y.limited(0, 1), 2).swapaxes(axis, -1)
+    # The largest probability is at least 1/n, so a row has one above zero unless that much underflows.
+    may_vanish = y.nan.any(axis, keepdims=True) | (16 * x.shape[axis] * claim.result.tiny > 1)
+
+    def admits(answer: Array) -> Array:
+        return may_vanish | (answer != 0).any(axis, keepdims=True)
+
+    return replace(y, admits=admits)
 
 
 @rule("LogSoftmax")

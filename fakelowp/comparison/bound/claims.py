@@ -52,6 +52,12 @@ class Precision:
     """Calling it on an interval allows for roundings that may or may not happen."""
 
     rounding: Rounding
+    bounded: bool = True
+
+    @property
+    def unbounded(self) -> "Precision":
+        """As many digits, with no overflow: for a rounding that the textbook formula does not make."""
+        return replace(self, bounded=False)
 
     @property
     def largest(self) -> float:
@@ -108,6 +114,8 @@ class Precision:
         return self._with_specials(also(near, barely, exactly(np.copysign(self.largest, x.lower))))
 
     def _with_specials(self, x: Interval) -> Interval:
+        if not self.bounded:
+            return x
         if (beyond := x.most > self.largest).any():
             x = x.flagged(self.overflows(x.upper, -x.lower))
             if self.saturates or not self.nearest:
@@ -138,6 +146,7 @@ class Claim:
     accumulator: Precision
     product: Precision | None
     one_pass_variance: bool = False
+    recipe: str = ""  # the profile's formula for the operator, whose overflows are claimed with it
     follows: bool = False  # an operand comes from another node
     merges: bool = False  # and a compiler may have merged the arithmetic of the two
 
@@ -194,10 +203,11 @@ def profile_claim(op: str, arithmetic: Arithmetic) -> Claim:
     sums = arithmetic.for_block_totals if arithmetic.for_sums.subnormals == "keep" else arithmetic.for_sums
     products = arithmetic.for_products
     claim = Claim(arithmetic, step, step, Precision(sums), Precision(products) if products else None)
+    claim = replace(claim, recipe=recipe)
     if op in _DEFINED_IN_ONE_PASS and not step.rounding.format.is_narrow:
         claim = replace(claim, one_pass_variance=True)
     if knob in ("layer_norm", "sparse_lengths") and recipe not in ("stepwise", "stashed"):
-        return Claim(arithmetic, narrow, narrow, narrow, narrow, one_pass_variance=True)
+        return Claim(arithmetic, narrow, narrow, narrow, narrow, one_pass_variance=True, recipe=recipe)
     if (
         recipe not in ("stepwise", "textbook")
         or op in _ROUNDING_INSIDE

@@ -19,8 +19,10 @@ from fakelowp.comparison.bound.intervals import (
     also,
     between,
     hull,
+    jumping,
     maximum,
     minimum,
+    rearranged,
     rising,
     spanning,
 )
@@ -47,7 +49,8 @@ def _at_pole(claim: Claim, y: Interval, where: Array) -> Interval:
 
 @rule("Div")
 def div(claim: Claim, a: Interval, b: Interval) -> Interval:
-    y = claim.inner(a / b, 2)
+    by_reciprocal = claim.wide(a * claim.step.storing(claim.wide(ONE / b)))
+    y = rearranged(claim.inner(a / b, 2), by_reciprocal, claim.result.largest)
     return _at_pole(claim, y, b.has_zero)
 
 
@@ -56,10 +59,10 @@ rule("Mul")(lambda claim, a, b: claim.single(a * b))
 rule("Reciprocal")(lambda claim, x: div(claim, ONE, x))
 rule("Neg")(lambda claim, x: -x)
 rule("Abs")(lambda claim, x: abs(x))
-rule("Sign")(lambda claim, x: also(rising(np.sign, x), x.nan, ZERO))
-rule("Floor")(lambda claim, x: rising(np.floor, x))
-rule("Ceil")(lambda claim, x: rising(np.ceil, x))
-rule("Round")(lambda claim, x: rising(np.rint, x))
+rule("Sign")(lambda claim, x: jumping(also(rising(np.sign, x), x.nan, ZERO), x.narrow))
+rule("Floor")(lambda claim, x: jumping(rising(np.floor, x), x.narrow))
+rule("Ceil")(lambda claim, x: jumping(rising(np.ceil, x), x.narrow))
+rule("Round")(lambda claim, x: jumping(rising(np.rint, x), x.narrow))
 rule("Sqrt")(lambda claim, x: claim.wide(root(x), 2))
 rule("Max")(lambda claim, *inputs: reduce(maximum, inputs))
 rule("Min")(lambda claim, *inputs: reduce(minimum, inputs))

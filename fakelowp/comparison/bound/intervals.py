@@ -12,6 +12,9 @@ Array = np.ndarray
 
 NAN, PLUS_INFINITY, MINUS_INFINITY = np.uint8(1), np.uint8(2), np.uint8(4)
 
+# No interval is narrow if it is wider than this part of its element's scale.
+WIDEST = 1 / 16
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -19,12 +22,16 @@ class Interval:
 
     An end may be infinite. The range is empty, as (+inf, -inf), where only flags apply. `scale` is the
     size of the terms that an element was summed from, against which its width is measured.
+
+    `admits` tells which elements of an answer the operator could give, where ranges cannot say so.
+    It holds for the operator's own output, and any further step drops it.
     """
 
     lower: Array
     upper: Array
     flags: Array
     scale: Array
+    admits: Callable[[Array], Array] | None = None
 
     @property
     def fields(self) -> tuple[Array, ...]:
@@ -54,6 +61,12 @@ class Interval:
     @property
     def has_zero(self) -> Array:
         return (self.lower <= 0) & (self.upper >= 0)
+
+    @property
+    def narrow(self) -> Array:
+        """Whether the value is known closely, in proportion to its size or to that of its terms."""
+        width = self.upper - self.lower
+        return (self.flags == 0) & ~(width > WIDEST * np.maximum(self.scale, self.least))
 
     def map(self, move: Callable[[Array], Array]) -> "Interval":
         """Rearranges the elements. Any that `move` fills with zeros are exactly zero."""
@@ -182,6 +195,23 @@ def hull(a: Interval, b: Interval) -> Interval:
 def also(x: Interval, condition: Array, other: Interval) -> Interval:
     """`x`, together with `other` where the condition holds."""
     return hull(x, choose(condition, other, NOTHING)) if condition.any() else x
+
+
+def rearranged(textbook: Interval, other: Interval, largest: float) -> Interval:
+    """The results of either formula. Where the textbook's stay finite, only the other's finite ones count."""
+    closed = textbook.closed()
+    stays_finite = ~closed.nan & (closed.most < 0.99 * largest)  # any nearer, lost digits may overflow
+    finite = between(np.maximum(other.lower, -largest), np.minimum(other.upper, largest), 0, other.scale)
+    return hull(textbook, choose(stays_finite, choose(finite.empty, NOTHING, finite), other))
+
+
+def jumping(y: Interval, narrow: ArrayLike) -> Interval:
+    """The result of a step function. Where its operands are narrow, either side of a step is right.
+
+    The scale is raised until the range counts as narrow in any format up to fp32.
+    """
+    width = np.where(np.isfinite(y.most) & ~y.empty, y.upper - y.lower, 0)
+    return replace(y, scale=np.where(narrow, np.maximum(y.scale, 2.0**19 * width), y.scale))
 
 
 def rising(function: Callable[[Array], Array], x: Interval, start: float = -np.inf) -> Interval:

@@ -1,39 +1,55 @@
-"""Holds outputs against their intervals."""
+"""Holds outputs against their intervals, and against the exact result where an interval says little."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache, partial, reduce
 
 import numpy as np
 
+from fakelowp.backends.builtin import Emulator
 from fakelowp.comparison.bound.discrete import Value, as_interval
-from fakelowp.comparison.bound.intervals import MINUS_INFINITY, PLUS_INFINITY, Array, Interval
+from fakelowp.comparison.bound.intervals import MINUS_INFINITY, PLUS_INFINITY, WIDEST, Array, Interval
 from fakelowp.comparison.bound.propagation import enclose
+from fakelowp.comparison.tensor import largest_margins
 from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph
-from fakelowp.profiles import Format, Profile, Rounding, load_profile
-from fakelowp.profiles.formats import format_of
+from fakelowp.graph.precision import float_formats, is_mixed
+from fakelowp.profiles import Format, Profile, Rounding, load_builtin, load_profile
+from fakelowp.profiles.formats import FP32, FP64, format_of
 from fakelowp.reference import round_to
 
-# An interval is conclusive up to this part of its element's scale.
-_WIDEST = 0.5
-# A tensor passes only if this share of its elements is conclusive.
-_CONCLUSIVE_SHARE = 0.9
+# A plain run that is off by more than this part of an element's scale is no yardstick for it.
+_RUINED = 1 / 4
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """Every field has the shape that the output should have."""
+    """Every array has the shape that the output should have."""
 
     lower: Array  # above `upper` where no finite value is legitimate
     upper: Array
-    nan: Array  # whether NaN is legitimate
-    ok: Array
-    conclusive: Array
+    ok: Array  # the answer is one that the claim allows
+    narrow: Array  # and any such finite answer would be right
+    undecided: Array  # it is allowed, but not shown to be right
+    far: Array  # it is undecided, and far from the exact value or not finite
+    margins: tuple[float, float]  # the largest error that would pass: absolute, and relative
 
     @property
     def meaningful(self) -> bool:
         """Whether `ok` everywhere amounts to a pass."""
-        return bool(np.count_nonzero(self.conclusive) >= _CONCLUSIVE_SHARE * self.conclusive.size)
+        return not self.far.any()
+
+
+@dataclass(frozen=True)
+class _Grain:
+    """How finely the claimed precisions resolve one output. The defaults are those of integers."""
+
+    unit: float = 0.0  # the relative error of storing it
+    tolerance: float = WIDEST  # the part of its size that is slight
+    cancellation: float = WIDEST  # and the part of its terms' size
+    smallest: float = 0.0
+    smallest_normal: float = 0.0
+    largest: float = np.inf
 
 
 @np.errstate(all="ignore")
@@ -51,30 +67,122 @@ def judge(
     An output that later nodes read is their input as it was observed, which judges node by node.
     """
     claimed = load_profile(profile) if isinstance(profile, str) else profile
-    allowed = enclose(graph, feeds, outputs, claimed)
-    return {name: _judged(allowed[name], outputs[name]) for name in graph.outputs if name in outputs}
+    allowed, exact = enclose(graph, feeds, outputs, claimed)
+    graph = graph.bound_to(feeds)
+    converted = claimed.format if isinstance(claimed, Profile) else claimed
+    converted = None if isinstance(claimed, Profile) and is_mixed(graph) else converted
+    coarsest = converted or min(float_formats(graph), key=lambda each: each.mantissa_bits, default=FP32)
+
+    @cache
+    def plain_run() -> Mapping[str, Array]:
+        if coarsest == FP64:
+            return exact
+        plain = claimed if isinstance(claimed, Profile) else load_builtin(f"fp16-acc32,format={coarsest}")
+        return Emulator(plain).compile(graph)(feeds)
+
+    def plain(name: str) -> Array:
+        return plain_run()[name].astype(np.float64)
+
+    return {
+        name: _judged(
+            allowed[name],
+            outputs[name],
+            exact[name].astype(np.float64),
+            partial(plain, name),
+            _grain(format_of(outputs[name].dtype), converted, coarsest),
+        )
+        for name in graph.outputs
+        if name in outputs
+    }
 
 
-def _judged(allowed: Value, output: Array) -> Judgement:
+def _grain(own: Format | None, converted: Format | None, coarsest: Format) -> _Grain:
+    if not own:
+        return _Grain()
+    stored = [own, converted or own]
+    bits = min(each.mantissa_bits for each in stored)
+    return _Grain(
+        unit=2.0 ** -(bits + 1),
+        tolerance=min(2.0 ** (-(min(bits, coarsest.mantissa_bits) + 1) / 2), WIDEST),  # half the digits
+        cancellation=64 * 2.0 ** -(max(bits, FP32.mantissa_bits) + 1),
+        smallest=max(each.smallest for each in stored),
+        smallest_normal=max(each.smallest_normal for each in stored),
+        largest=min(each.largest for each in stored),
+    )
+
+
+def _judged(
+    allowed: Value, output: Array, exact: Array, plain: Callable[[], Array], grain: _Grain
+) -> Judgement:
     x = as_interval(allowed)
-    lower, upper, scale = x.lower, x.upper, x.scale
+    lower, upper = x.lower, x.upper
     if format := format_of(output.dtype):
         stored = Rounding(format, overflow="inf" if format.specials == "ieee" else "saturate")
         lower, upper = (np.where(x.empty, end, round_to(end, stored)) for end in (lower, upper))
-        sizes = np.where(np.isfinite(x.least), x.least, 0)
-        typical = np.percentile(sizes, 75, method="lower") if sizes.size else 0
-        scale = np.maximum(np.maximum(scale, sizes), max(typical, format.smallest_normal))
-    width = np.minimum(upper - lower, x.upper - x.lower)
-    conclusive = (lower >= upper) | (np.isfinite(width) & (width <= _WIDEST * scale))
-
     plus, minus = x.flags & PLUS_INFINITY != 0, x.flags & MINUS_INFINITY != 0
-    ok = np.zeros(x.shape, bool)
+    got, ok = np.zeros(x.shape), np.zeros(x.shape, bool)
     if output.shape == x.shape:
         got = output.astype(np.float64)
         ok = (lower <= got) & (got <= upper) | x.nan & np.isnan(got)
         ok = ok | plus & (got == np.inf) | minus & (got == -np.inf)
+        ok = ok & x.admits(got) if x.admits else ok
         if not isinstance(allowed, Interval) and allowed.dtype.kind in "iu":  # float64 blurs large ones
             ok = ok & (output == allowed)
+    narrow, right, tolerable, margins = _nearness(x, got, exact, plain, grain)
     only_infinity = np.where(plus, np.inf, -np.inf)
     lower, upper = (np.where(x.empty & (plus != minus), only_infinity, end) for end in (lower, upper))
-    return Judgement(lower, upper, *map(np.asarray, (x.nan, ok, conclusive)))
+    return Judgement(lower, upper, *map(np.asarray, (ok, narrow, ok & ~right, ok & ~tolerable)), margins)
+
+
+def _nearness(
+    x: Interval, got: Array, exact: Array, plain: Callable[[], Array], grain: _Grain
+) -> tuple[Array, Array, Array, tuple[float, float]]:
+    """Which intervals are narrow, which answers right, which at least not far off; and the margins."""
+
+    def in_range(values: Array) -> Array:
+        """An overflow is no distance from the largest value."""
+        return np.clip(values, -grain.largest, grain.largest)
+
+    exact = exact if exact.shape == x.shape else np.full(x.shape, np.nan)  # a shape may depend on rounding
+    target, lower, upper = in_range(exact), in_range(x.lower), in_range(x.upper)
+    sizes = np.where(np.abs(exact) < grain.largest, np.abs(exact), np.where(x.empty, 0, in_range(x.least)))
+    sizes = np.maximum(sizes, _typical(sizes)) if grain.unit else np.zeros(x.shape)  # an index has no size
+    slight = np.fmax(grain.tolerance * sizes, grain.cancellation * x.scale)
+    slight = np.minimum(slight, grain.tolerance * grain.largest)
+    near = 4 * grain.unit * sizes + 2 * grain.smallest
+    narrow = x.empty | (upper - lower <= np.maximum(slight, 2 * near))
+    if not narrow.all() and (yardstick := plain()).shape == x.shape:
+        scale = np.fmax(in_range(x.scale), sizes)
+        near = np.maximum(near, _plain_error(np.abs(in_range(yardstick) - target), scale, grain))
+    tolerable = np.maximum(near, slight)
+
+    error = np.abs(in_range(got) - target)
+    settled = x.empty | narrow & np.isfinite(got) | np.isnan(got) & np.isnan(exact)
+    within = np.clip(target, lower, upper)
+    reach = np.fmin(np.maximum(upper - within, within - lower), upper - lower)
+    margin = np.where(narrow, reach, np.minimum(reach, tolerable))
+    margin = np.where(x.empty | np.isnan(margin) | narrow & bool(x.admits and not grain.unit), 0, margin)
+    margins = largest_margins(margin, np.maximum(sizes, grain.smallest_normal or 1))
+    return narrow, settled | (error <= near), settled | (error <= tolerable), margins
+
+
+def _typical(sizes: Array) -> Array:
+    """The size of an element's neighbours: the least, over the axes, of the median that is not zero.
+
+    The least, so that neither large rows nor large columns excuse small ones.
+    """
+    medians = []
+    for axis in np.flatnonzero(np.greater(sizes.shape, 1)) if sizes.size else ():
+        zeros = np.count_nonzero(sizes == 0, axis, keepdims=True)
+        median = np.take_along_axis(np.sort(sizes, axis), (zeros + sizes.shape[axis] - 1) // 2, axis)
+        medians.append(np.where(median > 0, median, np.nan))
+    return np.nan_to_num(reduce(np.fmin, medians, np.array(np.nan)))
+
+
+def _plain_error(errors: Array, scale: Array, grain: _Grain) -> Array:
+    """How far off a plain run could be, going by one run's error at this element and at the others."""
+    limit = np.maximum(_RUINED * scale, grain.smallest_normal)
+    errors = np.where(errors <= limit, errors, 0)
+    relative = (errors / scale)[(errors > 0) & (errors <= _RUINED * scale)]
+    usual = np.percentile(relative, 90, method="higher") if relative.size else 0
+    return np.minimum(np.maximum(2 * errors, 4 * usual * scale), limit)

@@ -1,5 +1,6 @@
 """Rules for the normalisations."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -16,20 +17,33 @@ from fakelowp.comparison.bound.intervals import (
     between,
     exactly,
     hull,
+    rearranged,
     squared,
 )
 from fakelowp.comparison.bound.rules import rule
 from fakelowp.comparison.bound.sums import average
 from fakelowp.graph.layouts.axes import channel_groups, per_channel, split_at
 
+# The recipes that fold the mean into the bias, or take the variance in one pass.
+_FOLDING_RECIPES = ("fused", "nnpi", "glow")
 
-def _moments(claim: Claim, rows: Interval) -> tuple[Interval, Interval]:
+
+def _moments(claim: Claim, rows: Interval, epsilon: float) -> tuple[Interval, Interval]:
     """The mean and variance along the last axis, by two passes or by Welford's updates."""
     mean = average(claim, rows)[..., None]
-    var = average(claim, claim.inner(squared(claim.inner(rows - mean))))[..., None]
+    squares = claim.inner(squared(claim.inner(rows - mean)))
+    var = average(claim, squares)[..., None]
     if claim.one_pass_variance:
-        squares = average(claim, claim.inner(squared(rows), 3))[..., None]
-        var = hull(var, claim.inner(squares - claim.inner(squared(mean))))
+        one_pass = average(claim, claim.inner(squared(rows), 3))[..., None]
+        one_pass = claim.inner(one_pass - claim.inner(squared(mean)))
+        if claim.recipe in _FOLDING_RECIPES:
+            var = hull(var, one_pass)
+        else:
+            # It may lose digits, but not so many that a normalised value is far beyond its limit, √n.
+            peak = squares.least.max(axis=-1, keepdims=True, initial=0)
+            floor = np.maximum(peak / (2 * max(rows.shape[-1], 1)), epsilon / 256) - epsilon
+            one_pass = replace(one_pass, lower=np.maximum(one_pass.lower, floor))
+            var = rearranged(var, one_pass, claim.inner.largest / 2)
     # Welford's updates go on to subtract one infinity from another.
     return mean.flagged(NAN * (mean.flags != 0)), var.flagged(NAN * (var.flags != 0))
 
@@ -50,16 +64,35 @@ def _normalised(
     """(x - mean) / deviation · gamma + beta, however that is grouped."""
     gamma, beta = gamma or ONE, beta or ZERO
     centred, inverse = level(x - mean), level(ONE / deviation)
-    factor = level(inverse * gamma)
-    y = hull(claim.step(claim.step(centred * inverse) * gamma), level(centred * factor)) + beta
+    textbook = claim.step(claim.step(centred * inverse) * gamma) + beta
+    scaling = level if claim.recipe not in ("", "textbook") else level.unbounded
+    factor = scaling(inverse * gamma)
+    y = hull(textbook, scaling(centred * factor) + beta)
+    if scaling.bounded:
+        textbook = y
 
     # As x · factor + (beta - mean · factor), the two products are rounded before they cancel.
     sizes, factor = x.closed().most + mean.closed().most, factor.closed()
     products = sizes * factor.most
     y = y.widened(level.unit * (3 * products + 2 * beta.most) + level.tiny * (sizes + 2))
-    y = also(y, ~(products + beta.most <= level.largest), ANYTHING)
+    if claim.recipe in _FOLDING_RECIPES:
+        textbook = also(y, ~(products + beta.most <= level.largest), ANYTHING)
+    y = rearranged(claim.wide(textbook), claim.wide(y), claim.result.largest)
+    # Infinite operands may meet in the folded form where the textbook's is merely infinite.
+    y = y.flagged(NAN * (np.isinf(textbook.closed().most) & ~(products + beta.most <= level.largest)))
     # Against x and the mean, which may be far larger, even a result of zeros would be conclusive.
-    return claim.wide(between(y.lower, y.upper, y.flags, np.maximum(gamma.least, beta.least)))
+    return between(y.lower, y.upper, y.flags, np.maximum(gamma.least, beta.least))
+
+
+def _with_stored_statistics(
+    claim: Claim, x: Interval, mean: Interval, var: Interval, epsilon: float, gamma: Interval, beta: Interval
+) -> Interval:
+    """An operator with no stash_type may store its statistics like any step."""
+    textbook, stored = (
+        _normalised(claim, level, x, level(mean), _deviation(level, level(var), epsilon), gamma, beta)
+        for level in (claim.inner, claim.step if claim.recipe else claim.step.unbounded)
+    )
+    return stored if claim.recipe else rearranged(textbook, stored, claim.result.largest)
 
 
 @rule("BatchNormalization")
@@ -75,20 +108,20 @@ def batch_normalization(
     momentum: float,
     training_mode: int,
 ) -> tuple[Interval, ...]:
-    shape, running = per_channel(x.shape), []
-    if training_mode:
-        rows = x.swapaxes(0, 1) if len(x.shape) > 1 else x
-        moments = _moments(claim, rows.reshape((shape[0], x.shape[0] * prod(x.shape[2:]))))
-        kept = claim.scalar(momentum)
-        running = [
-            claim.wide(claim.step(old * kept) + claim.step(claim.step(new[:, 0]) * (ONE - kept), 2))
-            for old, new in zip((mean, var), moments, strict=True)
-        ]
-        mean, var = map(claim.step, moments)
-    scale, bias, mean, var = (each.reshape(shape) for each in (scale, bias, mean, var))
-    return _normalised(
-        claim, claim.step, x, mean, _deviation(claim.step, var, epsilon), scale, bias
-    ), *running
+    shape = per_channel(x.shape)
+    scale, bias = scale.reshape(shape), bias.reshape(shape)
+    if not training_mode:
+        deviation = _deviation(claim.step, var.reshape(shape), epsilon)
+        return (_normalised(claim, claim.step, x, mean.reshape(shape), deviation, scale, bias),)
+    rows = x.swapaxes(0, 1) if len(x.shape) > 1 else x
+    moments = _moments(claim, rows.reshape((shape[0], x.shape[0] * prod(x.shape[2:]))), epsilon)
+    kept, stored = claim.scalar(momentum), claim.step.unbounded
+    running = [
+        claim.wide(claim.step(old * kept) + claim.step(stored(new[:, 0]) * (ONE - kept), 2))
+        for old, new in zip((mean, var), moments, strict=True)
+    ]
+    mean, var = (each.reshape(shape) for each in moments)
+    return _with_stored_statistics(claim, x, mean, var, epsilon, scale, bias), *running
 
 
 def _rows(x: Interval, axis: int) -> Interval:
@@ -111,7 +144,7 @@ def layer_normalization(
     epsilon: float,
     stash_type: int,
 ) -> tuple[Interval, ...]:
-    mean, var = (_like_input(each, x) for each in _moments(claim, _rows(x, axis)))
+    mean, var = (_like_input(each, x) for each in _moments(claim, _rows(x, axis), epsilon))
     deviation = _deviation(claim.inner, var, epsilon)
     return (
         _normalised(claim, claim.inner, x, mean, deviation, scale, bias),
@@ -126,7 +159,7 @@ def layer_norm(
 ) -> tuple[Interval, ...]:
     rows = _rows(x, axis)
     gamma, beta = (each and each.reshape(rows.shape[-1:]) for each in (*affine, None, None)[:2])
-    mean, var = _moments(claim, rows)
+    mean, var = _moments(claim, rows, epsilon)
     deviation = _deviation(claim.inner, var, epsilon)
     return (
         _normalised(claim, claim.inner, rows, mean, deviation, gamma, beta).reshape(x.shape),
@@ -157,9 +190,10 @@ def group_normalization(
     groups, shape = x.reshape(channel_groups(x.shape, num_groups)), per_channel(x.shape)
     mean, var = (
         each.map(lambda field: np.broadcast_to(field, groups.shape)).reshape(x.shape)
-        for each in _moments(claim, groups)
+        for each in _moments(claim, groups, epsilon)
     )
-    # InstanceNormalization has no stash_type, so its statistics may be stored like any step.
-    level = claim.inner if num_groups else claim.step
-    deviation = _deviation(level, level(var), epsilon)
-    return _normalised(claim, level, x, level(mean), deviation, scale.reshape(shape), bias.reshape(shape))
+    scale, bias = scale.reshape(shape), bias.reshape(shape)
+    if not num_groups:
+        return _with_stored_statistics(claim, x, mean, var, epsilon, scale, bias)
+    deviation = _deviation(claim.inner, claim.inner(var), epsilon)
+    return _normalised(claim, claim.inner, x, claim.inner(mean), deviation, scale, bias)

@@ -17,6 +17,7 @@ from fakelowp.comparison.bound.intervals import (
     choose,
     exactly,
     hull,
+    rearranged,
 )
 from fakelowp.comparison.bound.rules import rule
 from fakelowp.comparison.bound.sums import Terms, dot, summed, terms_of, total
@@ -62,7 +63,8 @@ def gemm(
     factor = claim.scalar(alpha)
     late = claim.step(factor * claim.step(dot(claim, a, b)))
     early = _biased(claim, terms_of(claim, claim.step(factor * a), b, blas_matmul), c)
-    return also(hull(early, claim.wide(late if c is None else late + c)), np.array(alpha == 0), c or ZERO)
+    y = rearranged(claim.wide(late if c is None else late + c), early, claim.result.largest)
+    return also(y, np.array(alpha == 0), c or ZERO)
 
 
 @rule("Conv")

@@ -49,20 +49,21 @@ _FOLDING = Profile("folding", rewrites=("fold_batch_norm", "fold_scale_and_shift
 
 def enclose(
     graph: Graph, feeds: Mapping[str, Array], observed: Mapping[str, Array], claimed: Profile | Format | None
-) -> dict[str, Value]:
-    """The values that each output may have, whether or not a compiler folds nodes into weights."""
+) -> tuple[dict[str, Value], Mapping[str, Array]]:
+    """The values that each output may have, even if nodes are folded into weights, and its exact ones."""
     for node in graph.nodes:
         if node.domain or node.op in PREPARING:
             raise Unsupported(f"the bound criterion cannot work out the error of {node}")
     graph = (rewrite(graph, claimed) if isinstance(claimed, Profile) else graph).bound_to(feeds)
-    found = _Propagation(graph, feeds, claimed).run(observed)
+    written = _Propagation(graph, feeds, claimed)
+    found = written.run(observed)
     if (folded := rewrite(graph, _FOLDING)) is graph:
-        return found
+        return found, written.exact
     # The new weights may be computed in the graph's own type.
     own = set(graph.nodes)
     nodes = tuple(node if node in own else replace(node, pinned="") for node in folded.nodes)
     others = _Propagation(replace(folded, nodes=nodes), feeds, claimed).run(observed)
-    return {name: either(found[name], others[name]) for name in found}
+    return {name: either(found[name], others[name], written.largest(name)) for name in found}, written.exact
 
 
 class _Propagation:
@@ -83,7 +84,7 @@ class _Propagation:
                 self._formats[name] = format_of(type.dtype) or self._formats[name]
         # An exact run checks the graph, and gives the shapes of results about which nothing is known.
         self._types: dict[str, tuple[np.dtype, tuple[int, ...]]] = {}
-        Exact().compile(graph)(
+        self.exact = Exact().compile(graph)(
             feeds, lambda node, name, array: self._types.update({name: (array.dtype, array.shape)})
         )
 
@@ -103,6 +104,10 @@ class _Propagation:
                 if not unread[name]:
                     del values[name]
         return found
+
+    def largest(self, name: str) -> float:
+        format = self._formats[name]
+        return self._claim(_COPY, format).result.largest if format else np.inf
 
     def _given(self, name: str) -> Value:
         value, format = self._values[name], self._formats[name]
@@ -161,7 +166,8 @@ class _Propagation:
     def _result(self, name: str, value: Value, stored: Precision | None) -> Value:
         if not self._formats[name]:
             return settled(value, self._types[name][0])
-        return stored.storing(as_interval(value)) if stored else value
+        x = as_interval(value)
+        return replace(stored.storing(x), admits=x.admits) if stored else value
 
     def _input(self, node: Node, claim: Claim, position: int, as_stored: bool) -> Value:
         name = node.inputs[position]

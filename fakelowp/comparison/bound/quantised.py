@@ -9,7 +9,17 @@ import numpy as np
 from fakelowp.comparison.bound.activations import swish
 from fakelowp.comparison.bound.claims import Claim, default_claim
 from fakelowp.comparison.bound.elementwise import tanh
-from fakelowp.comparison.bound.intervals import ONE, Array, Interval, also, between, choose, exactly, maximum
+from fakelowp.comparison.bound.intervals import (
+    ONE,
+    Array,
+    Interval,
+    also,
+    between,
+    choose,
+    exactly,
+    jumping,
+    maximum,
+)
 from fakelowp.comparison.bound.normalisation import layer_norm
 from fakelowp.comparison.bound.rules import rule
 from fakelowp.comparison.bound.sums import divided, dot, summed, terms_of
@@ -17,7 +27,7 @@ from fakelowp.graph.layouts.sparse import unpack_rows
 from fakelowp.profiles.formats import FP64
 
 _ANY_CODE = between(0, 255)
-# Codes are measured against this, so that a range of up to a sixteenth of them is conclusive.
+# Codes are measured against this, so that a range of three is narrow.
 _CODE_SCALE = 32.0
 
 
@@ -25,7 +35,7 @@ def _codes(value: Interval) -> Interval:
     """The nearest codes, with halves going either way. NaN has no code, so it may give any."""
     x = value.limited(0, 255)
     codes = also(between(np.ceil(x.lower - 0.5), np.floor(x.upper + 0.5)), x.nan, _ANY_CODE)
-    return between(codes.lower, codes.upper, scale=_CODE_SCALE)
+    return jumping(between(codes.lower, codes.upper, scale=_CODE_SCALE), ~x.nan & (x.upper - x.lower < 1))
 
 
 def _number(x: Array) -> Interval:

@@ -19,6 +19,7 @@ from fakelowp.comparison.bound.intervals import (
     choose,
     exactly,
     hull,
+    jumping,
     largest,
 )
 from fakelowp.comparison.bound.rules import rule
@@ -52,11 +53,16 @@ def max_pool(
         np.where(could_win, index, np.inf).min(axis=3),
         np.where(could_win, index, -np.inf).max(axis=3),
     )
-    # Any of several equal maxima is right, so the width of this range does not count against it.
-    indices = between(first, last, scale=np.where(best.lower == best.upper, 2 * (last - first), 0))
-    indices = also(indices, best.nan | (best.lower == -np.inf), ANYTHING)
+    undefined = best.nan | (best.lower == -np.inf)
+    indices = also(jumping(between(first, last), best.narrow), undefined, ANYTHING)
     shape = (*x.shape[:2], *windows.counts)
-    return best.reshape(shape), indices.reshape(shape)
+
+    def admits(answer: Array) -> Array:
+        """Any of several equal maxima is right, and nothing between them."""
+        names_one = (could_win & (index == answer.reshape(undefined.shape)[..., None])).any(axis=3)
+        return (names_one | undefined).reshape(shape)
+
+    return best.reshape(shape), replace(indices.reshape(shape), admits=admits)
 
 
 @rule("AveragePool")
@@ -89,7 +95,8 @@ def resize(
     taps_at = partial(resize_taps, x.shape, *geometry, **attributes)
     plans = [taps_at(drift=side * 4 * claim.wide.unit) for side in (0, -1, 1)]
     if attributes.get("mode", "nearest") != "nearest":
-        x = _near_specials(x, {*range(2, len(x.shape))} - {taps.axis for taps in plans[0]})
+        spatial = range(2 if len(x.shape) > 3 else 0, len(x.shape))
+        x = _near_specials(x, {*spatial} - {taps.axis for taps in plans[0]})
     return reduce(hull, (_resized(claim, x, plan, claim.scalar(extrapolation_value)) for plan in plans))
 
 

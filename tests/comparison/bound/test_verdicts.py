@@ -126,15 +126,17 @@ def test_every_operator_catches_an_error_of_a_tenth(op):
         ([np.inf, -60000, -60000], "fp16", {np.inf, np.nan}),
     ],
 )
-def test_infinity_and_nan_pass_only_where_some_order_gives_them(terms, profile, legitimate):
+def test_infinity_and_nan_are_allowed_only_where_some_order_gives_them(terms, profile, legitimate):
     for got in (0, 60000, 65504, np.inf, -np.inf, np.nan):
         expected = "pass" if got in legitimate else "fail"
+        if expected == "pass" and not np.isfinite(got) and abs(sum(terms)) <= 60000:
+            expected = "inconclusive"
         assert verdict(half([got]), "ReduceSum", half(terms), profile=profile) == expected, got
 
 
 def test_products_may_overflow_the_accumulator_before_they_are_added():
     a, b = np.float32([1.5, 4.25e37]), np.float32([2.98e38, -8.5e37])
-    assert verdict(np.float32(np.nan), "MatMul", a, b) == "pass"
+    assert verdict(np.float32(np.nan), "MatMul", a, b) == "inconclusive"
     assert verdict(np.float32(0), "MatMul", a, b) == "fail"
 
 
@@ -168,7 +170,9 @@ def test_observed_intermediates_keep_a_deep_graph_conclusive():
     nodes = [(f"h{i + 1}", "MatMul", f"h{i} w") for i in range(8)]
     every = graph_of(feeds, nodes, tuple(name for name, *_ in nodes), w=weights)
     outputs = load_backend("reference:fp16-acc32").compile(every)(feeds)
-    assert verdict_on(every.pruned(["h8"]), feeds, {"h8": outputs["h8"]}) == "inconclusive"
+    spoilt = {"h8": outputs["h8"] * half(1.2)}
+    assert verdict_on(every.pruned(["h8"]), feeds, spoilt) == "inconclusive"
+    assert verdict_on(every, feeds, outputs | spoilt) == "fail"
     assert verdict_on(every, feeds, outputs) == "pass"
 
 
