@@ -35,6 +35,10 @@ class Converting:
         converted = self._converted(graph)
         return self._backend.supports(converted.nodes[graph.nodes.index(node)], converted)
 
+    def why_unsupported(self, graph: Graph, position: int) -> str:
+        ask = getattr(self._backend, "why_unsupported", None)
+        return ask(self._converted(graph), position) if ask else ""
+
     def compile(self, graph: Graph) -> Program:
         converted = self._converted(graph)
         program = self._backend.compile(converted)

@@ -70,12 +70,21 @@ class Runtime(ABC):
             self._answers.clear()
         key = _signature(alone)
         if key not in self._answers:
-            try:
-                self._try(alone)
-                self._answers[key] = True
-            except Error as error:  # any other failure is a finding, which the real run will make
-                self._answers[key] = not isinstance(error, Unsupported)
+            self._answers[key] = not self._refusal(alone)
         return self._answers[key]
+
+    def why_unsupported(self, graph: Graph, position: int) -> str:
+        """The runtime's own message for refusing the node at this position; "" if it was never asked."""
+        node = graph.nodes[position]
+        alone = _alone(node, graph) if self._knows(node, graph) else None
+        return self._refusal(alone) if alone else ""
+
+    def _refusal(self, alone: Graph) -> str:
+        try:
+            self._try(alone)
+        except Error as error:  # any other failure is a finding, which the real run will make
+            return str(error) if isinstance(error, Unsupported) else ""
+        return ""
 
     def _require_known(self, graph: Graph) -> None:
         if lacking := [node for node in graph.nodes if not self._knows(node, graph)]:
@@ -146,7 +155,7 @@ def _signature(graph: Graph) -> str:
     (node,) = graph.nodes
     inputs = [described(graph.constants.get(name, graph.inputs.get(name))) for name in node.inputs]
     attributes = {key: described(value) for key, value in node.attributes.items()}
-    return repr((node.op, node.domain, inputs, attributes, list(map(bool, node.outputs))))
+    return repr((node.op, node.domain, graph.opset, inputs, attributes, list(map(bool, node.outputs))))
 
 
 def differentiable(graph: Graph, tensors: Mapping[str, np.ndarray]) -> list[str]:

@@ -18,7 +18,7 @@ from fakelowp.checking.recording import make_dump, save
 from fakelowp.checking.reuse import Ready, keep, recall
 from fakelowp.checking.running import Compiled, Outputs, profile_of, require_support, with_fallback
 from fakelowp.deadlines import hypothesis_context, outside_deadline
-from fakelowp.errors import Error, Mismatch, Unsupported
+from fakelowp.errors import BackendFailure, Error, Mismatch, Unsupported
 from fakelowp.float_flags import default_flags
 from fakelowp.frontends import load_model
 from fakelowp.frontends.feeds import by_name, checked_feeds
@@ -47,13 +47,17 @@ def run(
     graph, tensors = load_model(model, given, init_net)
     graph = graph.bound_to(tensors)
     try:
-        require_support(loaded, graph)
-    except Unsupported as error:
-        raise _suggesting_fallback(str(error), fallback) from None
-    _warn_if_nothing_is_narrow(graph, loaded)
-    compiled = Compiled(loaded, graph)
-    keep(model, given, loaded, Ready(graph, compiled), started)
-    return compiled(tensors)
+        try:
+            require_support(loaded, graph)
+        except Unsupported as error:
+            raise _suggesting_fallback(str(error), fallback) from None
+        _warn_if_nothing_is_narrow(graph, loaded)
+        compiled = Compiled(loaded, graph)
+        keep(model, given, loaded, Ready(graph, compiled), started)
+        return compiled(tensors)
+    except (Unsupported, BackendFailure):
+        _clear_the_model(graph, loaded)
+        raise
 
 
 @default_flags
@@ -116,9 +120,19 @@ def examine_model(
         graph, feeds = with_weights_as_inputs(graph, feeds)
     other = with_fallback(baseline_for(loaded) if against is None else against, fallback)
     finding = examine(graph, feeds, loaded, other, criterion, gradients)
+    if finding.failed or finding.verdict is Verdict.UNSUPPORTED:
+        _clear_the_model(graph, loaded, other)
     if finding.verdict is Verdict.UNSUPPORTED:
         raise _suggesting_fallback(finding.message, fallback)
     return finding
+
+
+def _clear_the_model(graph: Graph, *backends: Backend) -> None:
+    """Only our own engines define what an invalid model computes."""
+    if not all(map(profile_of, backends)):
+        from fakelowp.frontends.validation import require_valid
+
+        require_valid(graph)
 
 
 def _warn_if_nothing_is_narrow(graph: Graph, backend: Backend) -> None:

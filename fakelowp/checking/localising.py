@@ -175,7 +175,9 @@ class _Cutter:
             else:
                 feeds[name] = array
         inputs = {name: TensorType(self._as_declared(name, array).dtype) for name, array in feeds.items()}
-        part = Graph(tuple(nodes), inputs, tuple(outputs), constants, graph.name, is_mixed(graph))
+        part = Graph(
+            tuple(nodes), inputs, tuple(outputs), constants, graph.name, is_mixed(graph), opset=graph.opset
+        )
         return self._examine(part, feeds)
 
     def _as_declared(self, name: str, array: np.ndarray) -> np.ndarray:

@@ -53,6 +53,11 @@ def require_support(backend: Backend, graph: Graph) -> None:
     if not lacking:
         return
     message = f"{backend.name} does not support {list_by_operator(lacking)}"
+    ask = getattr(primary(backend), "why_unsupported", None)
+    with blaming(backend, CompileFailure):
+        reason = ask(graph, graph.nodes.index(lacking[0])) if ask else ""
+    if reason:
+        message += f" ({reason})"
     if any(node.domain and not is_registered(node) for node in lacking):
         message += "; a custom operator needs its library, from --library or fakelowp.library.load"
     raise Unsupported(message)

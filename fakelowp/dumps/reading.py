@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -16,7 +17,7 @@ from fakelowp.dumps.record import Dump, Side, Trials
 from fakelowp.dumps.writing import MANIFEST, MODEL, STDERR, SUMMARY, VERSION, WEIGHTS
 from fakelowp.errors import Error
 from fakelowp.files import MAX_TOML_BYTES, check_version, decode_text, file_sha256, read_bytes
-from fakelowp.frontends.onnx_model import from_onnx
+from fakelowp.frontends.onnx_model import from_onnx, recorded_opset
 from fakelowp.frontends.tensor_files import read_tensors
 from fakelowp.graph import Graph, Tensors
 from fakelowp.profiles import Profile, profile_from_toml
@@ -129,7 +130,8 @@ def _graph(folder: Path, manifest: dict[str, Any]) -> Graph:
     if has_weights and file_sha256(_member(folder, WEIGHTS)) != manifest["weights_sha256"]:
         raise Error(f"{WEIGHTS} is not the file that was written")
     try:
-        graph = from_onnx(onnx.ModelProto.FromString(data), path if has_weights else None)
+        model = onnx.ModelProto.FromString(data)
+        graph = replace(from_onnx(model, path if has_weights else None), opset=recorded_opset(model))
     except DecodeError as error:
         raise Error(f"{MODEL} is not an ONNX model: {error}") from None
     if any(source.name != WEIGHTS for source in graph.sources):

@@ -16,7 +16,7 @@ from fakelowp.frontends.onnx_upgrades import Upgrade
 from fakelowp.frontends.validation import check_signature, in_topological_order, with_unique_names
 from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.graph.coverage import is_built_in, list_by_operator
-from fakelowp.graph.export import MIXED_KEY, PRODUCER
+from fakelowp.graph.export import MIXED_KEY, OPSET_KEY, PRODUCER
 from fakelowp.graph.limits import checked_shape
 from fakelowp.graph.schemas import NEWEST_OPSET, tensor_type
 from fakelowp.profiles import load_builtin
@@ -74,7 +74,14 @@ def from_onnx(model: onnx.ModelProto, file: Path | None = None, fed: Collection[
         name,
         mixed,
         sources=tuple(read_tensor.bytes_read),
+        opset=opset,
     )
+
+
+def recorded_opset(model: onnx.ModelProto) -> int | None:
+    """The opset of the user's model, in one that we wrote from it."""
+    recorded = next((text(entry.value) for entry in model.metadata_props if entry.key == OPSET_KEY), "")
+    return int(recorded) if recorded.isdecimal() and len(recorded) < 9 else None
 
 
 def _opset(model: onnx.ModelProto) -> int:

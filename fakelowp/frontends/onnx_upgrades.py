@@ -16,7 +16,7 @@ from fakelowp.profiles.formats import FP32
 _AXES = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin")
 
 # Attributes that became the operator's further inputs, in order.
-_NOW_INPUTS = {
+NOW_INPUTS = {
     **dict.fromkeys((*_AXES, "ReduceProd", "ReduceSum", "ReduceSumSquare"), ("axes",)),
     "Squeeze": ("axes",),
     "Unsqueeze": ("axes",),
@@ -29,7 +29,7 @@ _NOW_INPUTS = {
 }
 
 # Defaults that have changed: the opset that changed each, and what it was before.
-_OLD_DEFAULTS: dict[str, tuple[int, dict[str, Any]]] = {
+OLD_DEFAULTS: dict[str, tuple[int, dict[str, Any]]] = {
     "RoiAlign": (16, {"coordinate_transformation_mode": "output_half_pixel"}),
     "Resize": (11, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}),
 }
@@ -81,16 +81,25 @@ class Upgrade:
 
     def _upgraded(self, node: Node) -> Iterable[Node]:
         opset = self._opset
+        if node.op == "Clip" and 6 <= opset < 11:
+            node = replace(node, attributes={"min": -FP32.largest, "max": FP32.largest, **node.attributes})
+        is_first_resize = node.op == "Resize" and opset < 11
         node = self._with_attributes_as_inputs(node)
-        if node.op == "Upsample" or (node.op == "Resize" and opset < 11):
+        if node.op == "Upsample" or is_first_resize:
             node = replace(node, op="Resize", inputs=(*node.inputs[:1], "", *node.inputs[1:]))
-        changed, defaults = _OLD_DEFAULTS.get(node.op, (0, {}))
+        changed, defaults = OLD_DEFAULTS.get(node.op, (0, {}))
         attributes = {**(defaults if opset < changed else {}), **node.attributes}
         match node.op:
             case "AveragePool" if not self._is_ours:  # ours leave it out where a profile is to decide
                 attributes.setdefault("count_include_pad", 0)
             case "Split" if not any(node.inputs[1:]):
                 attributes.setdefault("num_outputs", len(node.outputs))
+            case "Dropout" | "BatchNormalization" if opset < 7 and not attributes.pop("is_test", 0):
+                raise Unsupported(f"{node} of opset {opset} trains, since it lacks is_test=1")
+            case "BatchNormalization" if opset < 14 and any(node.outputs[1:]):
+                raise Unsupported(f"{node} of opset {opset} trains, which needs opset 14 or later here")
+            case "PRelu" if opset < 7:
+                return self._with_slopes_by_channel(node)
             case "Dropout":
                 attributes.pop("ratio", None)
             case "BatchNormalization" if attributes.get("spatial") == 1:
@@ -110,6 +119,8 @@ class Upgrade:
                 return [replace(node, op="Expand", inputs=(fill, *node.inputs), attributes={})]
             case "Scatter":
                 node = replace(node, op="ScatterElements")
+            case "Resize" if is_first_resize and attributes.get("mode", "nearest") == "nearest":
+                return self._rounding_up_to_shrink(replace(node, attributes=attributes))
             case "Resize":
                 node = replace(node, inputs=(*node.inputs[:1], *map(self._unless_empty, node.inputs[1:])))
                 if attributes.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
@@ -124,7 +135,7 @@ class Upgrade:
         return "" if name in self._constants and not self._constants[name].size else name
 
     def _with_attributes_as_inputs(self, node: Node) -> Node:
-        roles = _NOW_INPUTS.get(node.op, ())
+        roles = NOW_INPUTS.get(node.op, ())
         if len(node.inputs) != 1 or node.attributes.keys().isdisjoint(roles):
             return node
         attributes, inputs = dict(node.attributes), list(node.inputs)
@@ -156,6 +167,31 @@ class Upgrade:
         )
         restored = self._helper(node, "restored", "Reshape", *core.outputs, *shape.outputs, allowzero=1)
         return [shape, rows, core, replace(restored, outputs=node.outputs)]
+
+    def _rounding_up_to_shrink(self, node: Node) -> list[Node]:
+        """Opset 10 takes the input below along an axis that grows, and the one above if it shrinks."""
+        x, _, scales = node.inputs
+        upwards = {**node.attributes, "nearest_mode": "ceil"}
+        if scales in self._constants and (self._constants[scales] >= 1).all():
+            return [node]
+        if scales in self._constants and (self._constants[scales] <= 1).all():
+            return [replace(node, attributes=upwards)]
+        one = self._constant(node, "one", np.ones((), np.float32))
+        less = self._helper(node, "less", "Min", scales, one)
+        more = self._helper(node, "more", "Max", scales, one)
+        shrunk = self._helper(node, "shrunk", "Resize", x, "", *less.outputs, **upwards)
+        return [less, more, shrunk, replace(node, inputs=(*shrunk.outputs, "", *more.outputs))]
+
+    def _with_slopes_by_channel(self, node: Node) -> list[Node]:
+        """Before opset 7, a vector of slopes ran along axis 1 and not along the last."""
+        x, slope = (self._type_of(name).shape for name in node.inputs)
+        if x is None or slope is None:
+            raise Unsupported(f"{node} of opset {self._opset} needs inputs of known rank")
+        if len(slope) != 1 or len(x) <= 2:
+            return [node]
+        axes = self._constant(node, "axes", np.arange(1, len(x) - 1))
+        column = self._helper(node, "by_channel", "Unsqueeze", node.inputs[1], axes)
+        return [column, replace(node, inputs=(node.inputs[0], *column.outputs))]
 
     def _with_parameters_by_channel(self, node: Node) -> list[Node]:
         """Before opset 21, the scale and the bias had one value for each group."""

@@ -7,13 +7,15 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import onnx
 from onnx import AttributeProto
 from onnx.defs import OpSchema
 
 from fakelowp.errors import Error, unknown
-from fakelowp.graph import Node
-from fakelowp.graph.schemas import attribute_types, schema_of
+from fakelowp.graph import Graph, Node
+from fakelowp.graph.schemas import attribute_types, node_proto, schema_of, tensor_proto, type_proto
 
+_SMALL = 64  # elements: enough for any shape, pads or list of axes
 _PYTHON_TYPES: dict[int, type] = {
     AttributeProto.FLOAT: float,
     AttributeProto.INT: int,
@@ -119,3 +121,26 @@ def check_signature(node: Node) -> None:
         if not fits:
             kind = AttributeProto.AttributeType.Name(kinds[name]).lower()
             raise Error(f"the attribute {name!r} of {node} must be of type {kind}")
+
+
+def require_valid(graph: Graph) -> None:
+    """Raises if the graph is from an ONNX model that breaks ONNX's rules for types and shapes.
+
+    The engines run some such models, so this is asked only before another backend would be blamed.
+    """
+    if graph.opset is None:
+        return
+    for node in graph.nodes:
+        schema = None if node.domain else schema_of(node.op)
+        types = {name: graph.types[name] for name in node.inputs if name}
+        if not schema or any(type.dtype is None for type in types.values()):
+            continue
+        protos = {name: type_proto(type) for name, type in types.items()}
+        small = {name: graph.constants[name] for name in types if name in graph.constants}
+        values = {name: tensor_proto(array) for name, array in small.items() if array.size <= _SMALL}
+        try:
+            onnx.shape_inference.infer_node_outputs(schema, node_proto(node), protos, values)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+            reads = ", ".join(f"{name!r} ({type.dtype})" for name, type in types.items())
+            cause = " ".join(str(error).split())
+            raise Error(f"the model is invalid: {node} reads {reads}, and ONNX says: {cause}") from None

@@ -13,9 +13,11 @@ import onnx
 from fakelowp.backends.protocol import Program
 from fakelowp.backends.runtime import Runtime, declared_feeds, is_static
 from fakelowp.errors import BackendFailure, CompileFailure, Unsupported
+from fakelowp.frontends.onnx_downgrades import OLDEST_OPSET, at_own_opset
 from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.graph.export import weight_bytes
 from fakelowp.graph.inference import Inference
+from fakelowp.graph.schemas import NEWEST_OPSET
 from fakelowp.operators import OWN, PREPARING
 
 # Takes the model's inputs and gives its outputs, both in order.
@@ -28,6 +30,7 @@ _CACHED_MODEL_BYTES = 4 * 2**20
 
 class Compiler(Runtime):
     needs_static_shapes: ClassVar[bool] = True
+    opsets = range(OLDEST_OPSET, NEWEST_OPSET + 1)  # those that it can be given
 
     def __init__(self, runtime: str) -> None:
         super().__init__(runtime)
@@ -46,7 +49,7 @@ class Compiler(Runtime):
                 raise Unsupported(f"{self._runtime} compiles for known shapes, and the inputs have none")
             graph = _with_shapes_folded(graph)
         outputs = tuple(dict.fromkeys(graph.outputs))
-        executable = self._executable(replace(graph, outputs=outputs).to_onnx())
+        executable = self._executable(self._model(replace(graph, outputs=outputs)))
 
         def run(feeds: Mapping[str, np.ndarray]) -> Tensors:
             arrays = list(declared_feeds(graph, feeds).values())
@@ -54,6 +57,9 @@ class Compiler(Runtime):
                 return dict(zip(outputs, executable(arrays), strict=True))
 
         return run
+
+    def _model(self, graph: Graph) -> onnx.ModelProto:
+        return at_own_opset(graph, self.opsets)
 
     def _executable(self, model: onnx.ModelProto) -> Executable:
         small = weight_bytes(model) <= _CACHED_MODEL_BYTES and model.ByteSize() <= _CACHED_MODEL_BYTES

@@ -40,7 +40,7 @@ class Iree(Compiler):
 
     def _try(self, graph: Graph) -> None:
         with self._failing_as(CompileFailure):
-            module = _imported(graph.to_onnx())
+            module = _imported(self._model(graph))
             PassManager.parse(_FIRST_PASS, module.context).run(module)
         if '"onnx.' in module.get_asm():
             raise Unsupported("IREE has no lowering for it")

@@ -13,8 +13,10 @@ import onnx
 from fakelowp.backends.compilers.base import Compiler, Executable, trains
 from fakelowp.backends.runtime import Shortcuts
 from fakelowp.errors import Error, unknown
+from fakelowp.frontends.onnx_downgrades import set_opset
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.export import bytes_or_path
+from fakelowp.graph.model import single_node
 
 # It reads this while it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -68,6 +70,7 @@ class OnnxRuntime(Compiler):
         else:
             self.versions["precision"] = "the provider's defaults"
         self.versions |= self._config | self._provider_options | self._environment
+        self.opsets = range(self.opsets.start, next(filter(_loads, reversed(self.opsets))) + 1)
 
     def _knows(self, node: Node, graph: Graph) -> bool:
         return node.domain == "com.microsoft" or super()._knows(node, graph)
@@ -106,6 +109,19 @@ class OnnxRuntime(Compiler):
                 return list(map(_to_array, session.run_with_ort_values(None, values)))
 
         return run
+
+
+def _loads(opset: int) -> bool:
+    """Whether this build reads models of the opset."""
+    model = single_node("Identity", {"x": np.zeros(1, np.float32)}).to_onnx()
+    set_opset(model, opset)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, 1
+    try:
+        onnxruntime.InferenceSession(model.SerializeToString(), options, [_CPU], enable_fallback=False)
+    except Exception:  # its exceptions have no other common base
+        return False
+    return True
 
 
 @contextmanager

@@ -35,7 +35,7 @@ class Tvm(Compiler):
 
     def _try(self, graph: Graph) -> None:
         with self._failing_as(CompileFailure):
-            relax.transform.LegalizeOps()(_imported(graph.to_onnx()))
+            relax.transform.LegalizeOps()(_imported(self._model(graph)))
 
     def _build(self, model: onnx.ModelProto) -> Executable:
         main = relax.VirtualMachine(tvm.compile(_imported(model), target="llvm"), tvm.cpu())["main"]

@@ -68,6 +68,10 @@ def review(graph: int) -> bool:
     return bool(_backend.review(_kept[graph]))
 
 
+def why_unsupported(graph: int, position: int) -> str:
+    return str(_backend.why_unsupported(_kept[graph], position))
+
+
 def supports_operator(operator: bytes, types: Message, weights: Tensors) -> bool:
     return bool(_backend.supports_operator(operator, types_from_message(types), weights))
 

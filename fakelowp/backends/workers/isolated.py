@@ -19,7 +19,7 @@ from fakelowp.graph.custom import LIBRARY_PATHS, is_registered
 from fakelowp.profiles import Profile, parse_format
 
 # The last two are how the Caffe2 API hands an ONNXIFI library its nets.
-OPTIONAL_METHODS = ("gradients", "review", "supports_operator", "compile_net")
+OPTIONAL_METHODS = ("gradients", "review", "why_unsupported", "supports_operator", "compile_net")
 
 
 class Isolated:
@@ -62,6 +62,9 @@ class Isolated:
 
     def _review(self, graph: Graph) -> bool:
         return self._ask("review", graph)
+
+    def _why_unsupported(self, graph: Graph, position: int) -> str:
+        return self._ask("why_unsupported", graph, position)
 
     def _supports_operator(self, operator: Any, types: Mapping[str, TensorType], weights: Tensors) -> bool:
         return self._worker.call(
