@@ -129,7 +129,7 @@ def split_weights(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[onnx.Te
     """A model that can be serialised, and the initializers that were left out to make it so."""
     if weight_bytes(model) <= MAX_INLINE_BYTES:
         return model, []
-    graph, large = onnx.GraphProto(**_fields(model.graph, but="initializer")), []
+    graph, large = onnx.GraphProto(**_fields(model.graph, but="initializer")), list[onnx.TensorProto]()
     for tensor in model.graph.initializer:
         is_large = math.prod(tensor.dims) > _INLINE_ELEMENTS and tensor.HasField("raw_data")
         (large if is_large else graph.initializer).append(tensor)

@@ -3,14 +3,10 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from fakelowp.pages import number, visible
+from fakelowp.escaping import one_line
+from fakelowp.pages import number
 from fakelowp.profiles import Profile
 from fakelowp.scanning.measures import Span
-
-
-def one_line(text: str) -> str:
-    """The text with nothing in it that could start a line or steer a terminal."""
-    return visible(text).replace("\n", "\\n")
 
 
 def describe_error(error: float) -> str:

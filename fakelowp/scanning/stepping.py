@@ -128,7 +128,7 @@ class Stepper:
 
     def run_wide(self, feeds: Tensors) -> tuple[Tensors, Tensors]:
         """The outputs; and for those that were joined from several tensors, the part of each value."""
-        live, parts = self.start(feeds), {}
+        live, parts = self.start(feeds), Tensors()
         numbers = {name: number for number, name in enumerate(self.graph.types, 1)}
         for node in self.graph.nodes:
             outputs = self.wide(node, live)

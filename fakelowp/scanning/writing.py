@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 
 from fakelowp.errors import Error
+from fakelowp.escaping import one_line
 from fakelowp.files import replacing
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.export import save_onnx
 from fakelowp.profiles.formats import Format, format_of
-from fakelowp.scanning.findings import one_line
 from fakelowp.scanning.measures import Span
 from fakelowp.scanning.stepping import CASTS
 

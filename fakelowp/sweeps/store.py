@@ -75,13 +75,10 @@ class Store:
                     self._rows(statement)
             if self._rows("PRAGMA application_id") != [(APPLICATION_ID,)]:
                 raise Error(f"{path} does not hold a sweep's results")
-            version = self._rows("PRAGMA user_version")[0][0]
-            check_version(version, VERSION, path)
+            check_version(self._rows("PRAGMA user_version")[0][0], VERSION, path)
             # A view or a trigger would be code, and could run for ever.
             if schema != set(_TABLES):
                 raise _damaged(path, "its tables are not the ones that were written")
-            if create and version < VERSION:
-                self._rows(f"PRAGMA user_version = {VERSION}")
 
     def _rows(self, sql: str, *parameters: Any) -> list[Any]:
         try:
@@ -135,6 +132,7 @@ class Store:
         return dict(self._records(Night, (int,), "SELECT id, record FROM nights ORDER BY id"))
 
     def save_night(self, night: Night, number: int | None = None) -> int:
+        self._rows(f"PRAGMA user_version = {VERSION}")  # every run writes a night first
         self._rows("INSERT OR REPLACE INTO nights VALUES (?, ?)", number, encode(night))
         return self._rows("SELECT last_insert_rowid()")[0][0]
 

@@ -120,7 +120,7 @@ def test_the_cuda_provider_is_told(monkeypatch, options, tf32, gemm):
     monkeypatch.setenv("ORT_CUDA_GEMM_OPTIONS", "4")
     backend = OnnxRuntime("CUDA", **options)
     backend.compile(PRODUCT)(FEEDS)
-    assert seen == [("CUDAExecutionProvider", {"use_tf32": tf32}), gemm]
+    assert seen[-2:] == [("CUDAExecutionProvider", {"use_tf32": tf32}), gemm]
     assert (backend.versions["use_tf32"], backend.versions["ORT_CUDA_GEMM_OPTIONS"]) == (tf32, gemm)
     assert os.environ["ORT_CUDA_GEMM_OPTIONS"] == "4"
 

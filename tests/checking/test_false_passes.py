@@ -78,7 +78,8 @@ def test_the_sum_of_many_exponentials_may_not_overflow():
 @pytest.mark.parametrize(("rows", "expected"), [(0, "pass"), (1, "inconclusive"), (9, "inconclusive")])
 def test_a_few_ruined_rows_are_no_pass(rows, expected):
     norm = model(
-        "(float16[100,64] x) => (float16[100,64] y) { a = Mul(x, x) b = ReduceMean(a, last) c = Sqrt(b) y = Div(x, c) }",
+        "(float16[100,64] x) => (float16[100,64] y)"
+        "{ a = Mul(x, x) b = ReduceMean(a, last) c = Sqrt(b) y = Div(x, c) }",
         last=[1],
     )
     x = normal(100, 64)

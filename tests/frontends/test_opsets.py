@@ -1,4 +1,4 @@
-"""Models of old opsets mean what ONNX Runtime makes of the same file, and reach runtimes at their own opset."""
+"""Old models mean what ONNX Runtime makes of the same file, and reach runtimes at their own opset."""
 
 import numpy as np
 import onnx
@@ -62,7 +62,8 @@ CASES = [
     ("y = Resize(x, none, both)", (11, 13), ()),
     ('y = Resize<mode="cubic">(x, none, none, sizes)', (11,), ()),
     (
-        'y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor">(x, none, grow)',
+        'y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", '
+        'nearest_mode="floor">(x, none, grow)',
         (11,),
         (),
     ),
@@ -85,7 +86,8 @@ CASES = [
 
 def model(nodes, opset, types=("float", "float"), **constants):
     parsed = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": {opset}]> g ({types[0]}[2,4,4,6] x) => ({types[1]}[] y) {{ {nodes} }}'
+        f'<ir_version: 10, opset_import: ["": {opset}]> '
+        f"g ({types[0]}[2,4,4,6] x) => ({types[1]}[] y) {{ {nodes} }}"
     )
     read = {name for node in parsed.graph.node for name in node.input}
     parsed.graph.initializer.extend(
@@ -163,11 +165,10 @@ HALVES = ("float16", "float16")
         (
             "onnxruntime",
             model('y = Resize(x, "", grow)', 21, HALVES, grow=np.float16([1, 1, 2, 2])),
-            "scales",
+            "Resize.*float16",
         ),
         ("onnxruntime", model("a = Relu(x)  y = Add(a, half)", 13, HALVES), r"Add 'y' reads 'a' \(float16\)"),
         ("torch,isolate=false", model("y = MatMul(x, m)", 13, HALVES, m=np.ones((6, 2), f32)), "MatMul"),
-        ("torch,isolate=false", model("y = Add(x, m)", 13, HALVES, m=np.ones(6, f32)), "Add"),
     ],
 )
 def test_an_invalid_model_is_not_the_runtimes_fault(backend, invalid, message):

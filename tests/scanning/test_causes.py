@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import fakelowp
 from fakelowp.cli import main
-from tests.scanning.cases import causes, model_of, normal, rms_norm
+from tests.scanning.cases import causes, model_of, rms_norm
 
 UNIFORM = np.random.default_rng(0).uniform(1, 8, 4096).astype(np.float32)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fakelowp.dumps import read_dump
-from fakelowp.errors import CompileFailure, Crash
+from fakelowp.errors import CompileFailure, Crash, Unsupported
 from fakelowp.library.registration import register_operator, unregister
 from tests.sweeps.running import CLEAN, FLUSHING, invoke, sweep
 
@@ -69,8 +69,8 @@ def test_each_kind_of_result_is_counted_apart(device):
         "Relu": {"unsupported": 5},
     }
     assert {each["op"]: each["cause"] for each in report["failures"]} == {
-        "Sub": ["failed to compile: no luck at"],
-        "Mul": ["crashed: no luck at"],
+        "Sub": ["failed to compile: no luck at."],
+        "Mul": ["crashed: no luck at."],
         "Div": ["wrong shape or type"],
     }
 
@@ -94,11 +94,13 @@ def test_a_named_operator_that_is_unsupported_is_an_error_but_one_that_fits_a_pa
     assert sweep("Si*n", *options, status=0)["verdicts"] == {"pass": 3, "unsupported": 3}
 
 
-def test_a_sweep_with_no_conclusive_example_is_an_error(device):
-    arguments = "--backend", "device", "--criterion", "bound:fp16,format=e2m1"
-    report = sweep("Softmax", *arguments, "--examples", 24, status=2)
-    empty = report["operators"][0]["sizes"]["empty"]  # these pass whatever the bound
-    assert report["verdicts"] == {"inconclusive": 24 - empty, "pass": empty}
+def test_a_sweep_with_no_conclusive_example_is_an_error(device, monkeypatch):
+    def no_bound(*arguments):
+        raise Unsupported("no rule")
+
+    monkeypatch.setattr("fakelowp.comparison.bound.judgement.enclose", no_bound)
+    report = sweep("Softmax", "--backend", "device", "--examples", 24, status=2)
+    assert report["verdicts"] == {"inconclusive": 24}
     assert "conclusive" in report["error"]
 
 

@@ -97,7 +97,7 @@ def evaluate(node: Node, inputs: Sequence[Value | None]) -> Sequence[Value] | No
     if node.op in ("ArgMax", "ArgMin"):
         return [_contenders(operands[0] if node.op == "ArgMax" else -operands[0], **node.attributes)]
     truth = _predicate(node, operands)
-    return truth and [jumping(truth, operands[0].narrow & operands[-1].narrow)]
+    return [jumping(truth, operands[0].narrow & operands[-1].narrow)] if truth else None
 
 
 def _move(node: Node, inputs: Sequence[Value | None]) -> Sequence[Value] | None:

@@ -1,7 +1,7 @@
 """Sets of values, one for each element of a tensor, and exact arithmetic on them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -31,7 +31,7 @@ class Interval:
     upper: Array
     flags: Array
     scale: Array
-    admits: Callable[[Array], Array] | None = None
+    admits: Callable[[Array], Array] | None = field(default=None, kw_only=True)
 
     @property
     def fields(self) -> tuple[Array, ...]:
@@ -212,6 +212,17 @@ def jumping(y: Interval, narrow: ArrayLike) -> Interval:
     """
     width = np.where(np.isfinite(y.most) & ~y.empty, y.upper - y.lower, 0)
     return replace(y, scale=np.where(narrow, np.maximum(y.scale, 2.0**19 * width), y.scale))
+
+
+def one_of(options: Sequence[Interval]) -> Interval:
+    """Any of these results is right, and nothing between them."""
+
+    def admits(answer: Array) -> Array:
+        inside = [(each.lower <= answer) & (answer <= each.upper) for each in options]
+        return reduce(np.logical_or, inside, ~np.isfinite(answer))
+
+    narrow = reduce(np.logical_and, (each.narrow for each in options))
+    return replace(jumping(reduce(hull, options), narrow), admits=admits)
 
 
 def rising(function: Callable[[Array], Array], x: Interval, start: float = -np.inf) -> Interval:

@@ -131,7 +131,8 @@ def _judged(
     narrow, right, tolerable, margins = _nearness(x, got, exact, plain, grain)
     only_infinity = np.where(plus, np.inf, -np.inf)
     lower, upper = (np.where(x.empty & (plus != minus), only_infinity, end) for end in (lower, upper))
-    return Judgement(lower, upper, *map(np.asarray, (ok, narrow, ok & ~right, ok & ~tolerable)), margins)
+    ok, narrow, undecided, far = map(np.asarray, (ok, narrow, ok & ~right, ok & ~tolerable))
+    return Judgement(lower, upper, ok, narrow, undecided, far, margins)
 
 
 def _nearness(
@@ -172,7 +173,7 @@ def _typical(sizes: Array) -> Array:
     The least, so that neither large rows nor large columns excuse small ones.
     """
     medians = []
-    for axis in np.flatnonzero(np.greater(sizes.shape, 1)) if sizes.size else ():
+    for axis in np.flatnonzero(np.greater(sizes.shape, 1)).tolist() if sizes.size else ():
         zeros = np.count_nonzero(sizes == 0, axis, keepdims=True)
         median = np.take_along_axis(np.sort(sizes, axis), (zeros + sizes.shape[axis] - 1) // 2, axis)
         medians.append(np.where(median > 0, median, np.nan))

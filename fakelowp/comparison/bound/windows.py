@@ -21,6 +21,7 @@ from fakelowp.comparison.bound.intervals import (
     hull,
     jumping,
     largest,
+    one_of,
 )
 from fakelowp.comparison.bound.rules import rule
 from fakelowp.comparison.bound.sums import average, divided, summed, terms_of, total
@@ -97,7 +98,10 @@ def resize(
     if attributes.get("mode", "nearest") != "nearest":
         spatial = range(2 if len(x.shape) > 3 else 0, len(x.shape))
         x = _near_specials(x, {*spatial} - {taps.axis for taps in plans[0]})
-    return reduce(hull, (_resized(claim, x, plan, claim.scalar(extrapolation_value)) for plan in plans))
+    results = [_resized(claim, x, plan, claim.scalar(extrapolation_value)) for plan in plans]
+    if attributes.get("mode", "nearest") != "nearest":
+        return reduce(hull, results)
+    return one_of([claim.result.storing(each) for each in results])
 
 
 def _near_specials(x: Interval, unchanged: set[int]) -> Interval:

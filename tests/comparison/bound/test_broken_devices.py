@@ -11,6 +11,8 @@ from fakelowp.strategies import case_at
 from fakelowp.strategies.catalogue import DEFAULT
 from tests.reference.running import one_node
 
+DEVICE = load_backend("emulator:fp16-acc32")
+
 
 def with_one_ruined_row(y):
     rows = y.reshape(-1, y.shape[-1] if y.ndim > 1 else 1).copy()
@@ -38,7 +40,7 @@ def broken_passes(monkeypatch):
         once = lru_cache(lambda claimed: enclose(graph, feeds, {}, claimed))
         monkeypatch.setattr(judgement, "enclose", lambda graph, feeds, observed, claimed: once(claimed))
         name = graph.outputs[0]
-        right = load_backend("emulator:fp16-acc32").compile(graph)(feeds)[name]
+        right = DEVICE.compile(graph)(feeds)[name]
         assert judge(graph, feeds, {name: right}, claim)[name].ok.all()
         answers = {fault: np.asarray(spoil(right), right.dtype) for fault, spoil in FAULTS.items()}
         judged = {
@@ -56,9 +58,12 @@ def test_no_broken_device_passes(op, broken_passes):
     tried = 0
     for regime in ("ordinary", "one_sign"):
         cases = [case_at(op, 5, index, dtype="fp16", regime=regime) for index in range(12)]
-        sizes = {sum(array.size for array in case.feeds.values()): case for case in cases}
-        case = sizes[max(sizes) if regime == "one_sign" else min(filter(None, sizes))]
-        passed, count = broken_passes(case.graph, case.feeds)
+        answers = {case: DEVICE.compile(case.graph)(case.feeds)[case.graph.outputs[0]] for case in cases}
+        sizes = {answer.size: case for case, answer in answers.items() if answer.any()}
+        case = sizes[max(sizes) if regime == "one_sign" else min(sizes)]
+        # The int8 operators and tables have no half input to take the claim from.
+        claim = None if answers[case].dtype == np.float16 else "fp16-acc32"
+        passed, count = broken_passes(case.graph, case.feeds, claim)
         assert not passed, case
         tried += count
     assert tried
