@@ -173,7 +173,8 @@ def test_a_log_holds_only_what_its_request_printed(faulty_plug_in):
 
 ON_WINDOWS = """
 import importlib, os, pkgutil, signal, sys
-import numpy, onnx, llvmlite.binding, click, subprocess, tempfile, concurrent.futures.process, uuid, random, logging
+import numpy, onnx, llvmlite.binding, click, subprocess, tempfile, uuid, random, logging
+import concurrent.futures.process
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "pwd", "grp"]))
 del os.register_at_fork, os.fork, os.killpg, signal.SIGKILL, signal.SIGUSR1
 sys.platform = "win32"

@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import fakelowp
@@ -13,6 +14,7 @@ from fakelowp.graph.coverage import BUILT_IN
 from fakelowp.graph.export import to_onnx
 from fakelowp.graph.inference import static_shape
 from fakelowp.operators import OWN
+from tests.backends.real import real_backend
 from tests.shared_material import ROOT
 
 # What docs/models.md says is out of scope. These must be refused, not answered wrongly.
@@ -51,15 +53,37 @@ def check_case(case):
                 assert static_shape(graph.types[name]) in (None, want.shape)
 
 
-def test_onnx_node_cases_pass_on_both_engines():
-    """One test, since collecting the cases takes longer than running them."""
+@pytest.fixture(scope="module")
+def cases():
     with warnings.catch_warnings(action="ignore"):
-        cases = [
+        return [
             case
             for case in collect_testcases()
             if "_expanded" not in case.name
             and all(node.op_type in {*BUILT_IN, "Constant"} for node in case.model.graph.node)
         ]
+
+
+@pytest.mark.parametrize("name", ["torch,isolate=false", "caffe2", "mxnet"])
+def test_our_adapters_give_onnx_s_results_or_refuse(cases, name):
+    backend, ran, failures = real_backend(name), 0, {}
+    for case in cases:
+        inputs, outputs = case.data_sets[0]
+        try:
+            results = fakelowp.run(case.model, tuple(map(as_array, inputs)), backend)
+            for got, want in zip(results.values(), map(as_array, outputs), strict=True):
+                # Their last digits are their own affair.
+                np.testing.assert_allclose(got.astype(float), want.astype(float), 0.02, 1e-4, strict=True)
+            ran += 1
+        except (fakelowp.Error, AssertionError) as error:
+            if not isinstance(error, fakelowp.Unsupported):
+                failures[case.name] = str(error)[:300]
+    failures.pop("test_reduce_log_sum_exp_float16_large_sum", None)  # torch.logsumexp sums halves in half
+    assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())
+    assert ran > 200
+
+
+def test_onnx_node_cases_pass_on_both_engines(cases):
     passed, refused, failures = [], [], {}
     for case in cases:
         try:

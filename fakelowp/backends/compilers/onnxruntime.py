@@ -96,9 +96,8 @@ class OnnxRuntime(Compiler):
         if self._provider != _CPU:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         with bytes_or_path(model) as source:
-            session = onnxruntime.InferenceSession(
-                source, options, providers=[self._provider], enable_fallback=False
-            )
+            providers = [(self._provider, self._provider_options)]
+            session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
         if session.get_providers()[0] != self._provider:
             raise Error(f"ONNX Runtime could not start {self._provider}; check its drivers and libraries")
         names = [value.name for value in model.graph.input]

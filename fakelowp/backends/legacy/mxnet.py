@@ -113,6 +113,8 @@ def _translate(graph: Graph, extensions: Mapping[str, str]) -> list[Step]:
                 (extensions[node.op], list(filter(None, node.inputs)), list(node.outputs), attributes)
             )
             continue
+        if node.op == "Pow":
+            require(len({graph.types[name].dtype for name in node.inputs}) == 1, "Pow only within one type")
         results = _built_in(node, inputs)
         require(not any(node.outputs[len(results) :]), f"only {len(results)} of the outputs of {node}")
         for name, result in zip(node.outputs, results, strict=False):

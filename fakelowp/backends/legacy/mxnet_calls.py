@@ -22,6 +22,7 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    require(len(a.shape) == 2, "Gemm only on matrices")
     if (alpha, beta, transA, transB) == (1, 1, 0, 1) and (not c or c.shape == b.shape[:1]):
         return a.call("FullyConnected", b, c, num_hidden=b.shape[0], no_bias=not c)
     layout = {"transpose_a": bool(transA), "transpose_b": bool(transB), "alpha": alpha}
@@ -104,6 +105,7 @@ def _pool(
 ) -> Value:
     windows = place_windows(x.shape[2:], kernel_shape, **placing)
     require(max(windows.dilations) == 1 and not any(windows.overhang), "no dilation or ceil_mode in pools")
+    require(all(map(int.__lt__, windows.before, windows.kernel)), "a pool's pads only within its kernel")
     return x.call("Pooling", pool_type=kind, count_include_pad=bool(count_include_pad), **_placing(windows))
 
 

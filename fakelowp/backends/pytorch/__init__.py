@@ -24,7 +24,10 @@ _OPERATORS = POINTWISE | LAYERS | MOVES
 
 
 class Torch(Runtime):
-    refusal = re.compile(r"(?i)not implemented|not supported|unsupported|only supports?")
+    refusal = re.compile(
+        r"(?i)not implemented|not supported|unsupported|only supports?"
+        r"|must be either a floating|expected a floating"
+    )
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ def _for_rank(family: str, x: Tensor) -> Operator:
 
 def _require_data(sizes: Sequence[int]) -> None:
     if 0 in sizes:
-        raise Unsupported("torch does not run this operator on an empty tensor")
+        raise Unsupported("torch does not run this operator without channels that hold data")
 
 
 def _gemm(
@@ -36,6 +36,8 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    if a.ndim != 2:
+        raise Unsupported("torch's addmm takes only matrices")
     a, b = a.T if transA else a, b.T if transB else b
     return torch.addmm(a.new_zeros(()) if c is None else c, a, b, alpha=alpha, beta=0 if c is None else beta)
 
@@ -86,6 +88,11 @@ def _pads_itself(windows: Windows) -> bool:
     return fits and windows.before == windows.after
 
 
+def _cropped(y: Tensor, windows: Windows) -> Tensor:
+    """To torch, padding that we add is data, in which a window may start."""
+    return y[(..., *map(slice, windows.counts))]
+
+
 def _max_pool(x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, **placing: Any) -> Tensor:
     pool, windows = _for_rank("max_pool", x), place_windows(x.shape[2:], kernel_shape, **placing)
     ceil_mode = any(windows.overhang)
@@ -93,9 +100,8 @@ def _max_pool(x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0,
         return pool(x, windows.kernel, windows.strides, windows.before, windows.dilations, ceil_mode)
     after = [sum(pair) for pair in zip(windows.after, windows.overhang, strict=True)]
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    return pool(
-        padded(x, windows.before, after, lowest), windows.kernel, windows.strides, 0, windows.dilations
-    )
+    whole = padded(x, windows.before, after, lowest)
+    return _cropped(pool(whole, windows.kernel, windows.strides, 0, windows.dilations), windows)
 
 
 def _average_pool(
@@ -112,7 +118,8 @@ def _average_pool(
         return pool(x, windows.kernel, windows.strides, windows.before, ceil_mode, bool(count_include_pad))
     if too_small or not count_include_pad:
         raise Unsupported("torch's average pool pads both sides alike, by at most half the kernel")
-    return pool(padded(x, windows.before, windows.after), windows.kernel, windows.strides, 0, ceil_mode)
+    whole = padded(x, windows.before, windows.after)
+    return _cropped(pool(whole, windows.kernel, windows.strides, 0, ceil_mode), windows)
 
 
 def _global_pool(family: str) -> Operator:
@@ -130,7 +137,7 @@ def _batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
-    _require_data(x.shape[1:])
+    _require_data(x.shape[1:] or [0])
     # Training needs wide statistics for the conversion below, and torch wants one type for all four.
     alike = scale.dtype == mean.dtype == x.dtype and not training_mode
     wide = x.dtype if alike else torch.promote_types(x.dtype, torch.float32)

@@ -33,7 +33,9 @@ def _pad(
         raise Unsupported(f"the torch backend has no {mode} padding")
     amounts = torch.zeros(2, x.ndim, dtype=torch.int64)
     amounts[:, slice(None) if axes is None else axes] = pads.reshape(2, -1)
-    return padded(x, amounts[0].tolist(), amounts[1].tolist(), 0 if value is None else value.item())
+    # torch would crop first, and fail where the crop takes some of the padding.
+    wider = padded(x, *amounts.clamp(min=0).tolist(), value=0 if value is None else value.item())
+    return padded(wider, *amounts.clamp(max=0).tolist())
 
 
 def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
@@ -69,6 +71,8 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 
 def _cast(x: Tensor, dtype: torch.dtype, saturate: int) -> Tensor:
+    if not saturate and dtype == torch.float8_e4m3fn:
+        raise Unsupported("torch's conversion to float8_e4m3fn always saturates")
     if saturate and dtype.is_floating_point and dtype.itemsize == 1:
         x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return x.to(dtype)

@@ -97,20 +97,20 @@ def resize(
     plans = [taps_at(drift=side * 4 * claim.wide.unit) for side in (0, -1, 1)]
     if attributes.get("mode", "nearest") != "nearest":
         spatial = range(2 if len(x.shape) > 3 else 0, len(x.shape))
-        x = _near_specials(x, {*spatial} - {taps.axis for taps in plans[0]})
+        x = _near_specials(x, {*spatial, *(taps.axis for taps in plans[0])})
     results = [_resized(claim, x, plan, claim.scalar(extrapolation_value)) for plan in plans]
     if attributes.get("mode", "nearest") != "nearest":
         return reduce(hull, results)
     return one_of([claim.result.storing(each) for each in results])
 
 
-def _near_specials(x: Interval, unchanged: set[int]) -> Interval:
-    """A device may interpolate along a spatial axis that keeps its size, and multiply infinity by 0."""
+def _near_specials(x: Interval, axes: set[int]) -> Interval:
+    """A device may give a neighbour the weight 0, even along an axis that keeps its size, and so make NaN."""
     special = (x.flags != 0) | np.isinf(x.most)
-    for axis in unchanged:
+    for axis in axes:
         places = np.arange(x.shape[axis])
         special = np.any([special.take(places + step, axis, mode="clip") for step in range(-2, 3)], axis=0)
-    return x.flagged(NAN * (special & bool(unchanged)))
+    return x.flagged(NAN * special)
 
 
 def _resized(claim: Claim, x: Interval, plan: list[AxisTaps], beyond: Interval) -> Interval:

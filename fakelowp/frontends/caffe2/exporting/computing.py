@@ -106,6 +106,7 @@ def _matmul(writer: Writer, node: Node) -> None:
 
 def _gemm(writer: Writer, node: Node) -> None:
     (a, b), c = node.inputs[:2], writer.input(2)
+    need(len(writer.shape(a)) == 2, "a matrix as its first operand")
     trans_a, trans_b = node.attributes.get("transA", 0), node.attributes.get("transB", 0)
     alpha, beta = float(node.attributes.get("alpha", 1)), float(node.attributes.get("beta", 1))
     columns = writer.shape(node.outputs[0])[1:]
