@@ -18,6 +18,7 @@ _HOMES = {
     "Unsupported": "fakelowp.errors",
     "check": "fakelowp.checking",
     "compare": "fakelowp.comparison",
+    "compile": "fakelowp.checking",
     "matmul": "fakelowp.arrays",
     "probe": "fakelowp.probing",
     "round": "fakelowp.arrays",
@@ -37,8 +38,8 @@ def __getattr__(name: str) -> Any:
     if name in _MODULES:
         with default_flags:
             return import_module(f"fakelowp.{name}")
-    with outside_deadline(), default_flags:
-        globals()[name] = getattr(import_module(_HOMES[name]), name)
+    with default_flags:
+        globals()[name] = getattr(outside_deadline(import_module)(_HOMES[name]), name)
     return globals()[name]
 
 

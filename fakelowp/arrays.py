@@ -1,6 +1,7 @@
 """fakelowp.round and fakelowp.matmul: a profile's arithmetic on plain arrays."""
 
 import sys
+from collections.abc import Callable
 from os import PathLike
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 from fakelowp.emulator.direct import multiply_matrices, round_array, round_blocks
 from fakelowp.errors import Error
 from fakelowp.float_flags import default_flags
-from fakelowp.graph.layouts.axes import require_broadcast
-from fakelowp.graph.layouts.products import matmul_shapes
+from fakelowp.graph.shapes import product_shape, require_broadcast
+from fakelowp.operators.products.records import MATMUL
 from fakelowp.profiles import KNOBS, Profile, Rounding, load_profile, parse_format
 from fakelowp.profiles.formats import FP64, MX_FORMATS, canonical_name, format_of
 from fakelowp.profiles.loading import split_options
@@ -34,13 +35,10 @@ def round(
     """
     array, name = _as_array(x, "x"), canonical_name(_format_name(format))
     is_mx = name in MX_FORMATS
-    settings = {
-        "rounding": rounding,
-        "subnormals": subnormals,
-        "overflow": overflow or ("saturate" if is_mx else "inf"),
-    }
-    modes = [KNOBS[knob].parse(value) for knob, value in settings.items()]
-    seed = KNOBS["seed"].parse(seed)
+    modes, seed = (
+        _modes(rounding, subnormals, overflow or ("saturate" if is_mx else "inf")),
+        KNOBS["seed"].parse(seed),
+    )
     if is_mx:
         return round_blocks(np.atleast_1d(array), Rounding(MX_FORMATS[name], *modes), seed).reshape(
             array.shape
@@ -48,6 +46,11 @@ def round(
     if parse_format(name) == FP64:
         raise Error("fakelowp.round returns float32, which cannot hold fp64")
     return round_array(array, Rounding(parse_format(name), *modes), seed)
+
+
+def _modes(rounding: str = "nearest_even", subnormals: str = "keep", overflow: str = "saturate") -> list[str]:
+    settings = {"rounding": rounding, "subnormals": subnormals, "overflow": overflow}
+    return [KNOBS[knob].parse(value) for knob, value in settings.items()]
 
 
 @default_flags
@@ -58,27 +61,28 @@ def matmul(a: Any, b: Any, c: Any = None, profile: str | PathLike[str] | Profile
     is written as a backend: "reference:h100".
     """
     left, right = _as_array(a, "a"), _as_array(b, "b")
-    shape = matmul_shapes(left.shape, right.shape).result
+    shape = product_shape(left.shape, right.shape)
     start = None if c is None else _as_array(c, "c")
     if start is not None:
         require_broadcast("c", start.shape, shape)
         start = np.broadcast_to(start, shape)
-    multiply = multiply_matrices
+    multiply, scale = multiply_matrices, round_blocks
     if isinstance(profile, str):
-        if profile.lower().partition(":")[0] == "reference":
+        engine, _, rest = profile.partition(":")
+        if engine.lower() == "reference":
             from fakelowp.reference import matmul as on_reference
+            from fakelowp.reference import round_blocks as blocks_on_reference
 
-            multiply = on_reference
-        if profile.lower().partition(":")[0] in ("reference", "emulator"):
-            profile = profile.partition(":")[2] or "nnpi"
-        left, right, profile = _apply_block_scaling(left, right, profile)
-    result = multiply(left, right, start, load_profile(profile).arithmetic("MatMul"))
+            multiply, scale = on_reference, blocks_on_reference
+        profile = rest or "nnpi" if engine.lower() in ("reference", "emulator") else profile
+        left, right, profile = _apply_block_scaling(left, right, profile, scale)
+    result = multiply(left, right, start, load_profile(profile).arithmetic(MATMUL.name))
     with np.errstate(over="ignore"):  # from an fp64 accumulator
         return np.asarray(result, np.float32, order="C")
 
 
 def _apply_block_scaling(
-    a: np.ndarray, b: np.ndarray, profile: str
+    a: np.ndarray, b: np.ndarray, profile: str, scale: Callable[[np.ndarray, Rounding, int], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray, str | Profile]:
     """With an MX format, both operands are rounded in blocks along k, and then multiplied as they are."""
     name, given = split_options(profile)
@@ -89,10 +93,11 @@ def _apply_block_scaling(
     base = load_profile(name)
     if base.tensor_cores:
         raise Error(f"{name} has no model of a tensor core for {format}; use fp16-acc32,format={format}")
-    own = {knob: knobs.pop(knob) for knob in ("rounding", "subnormals", "overflow", "seed") if knob in knobs}
+    own = {knob: knobs.pop(knob) for knob in ("rounding", "subnormals", "overflow") if knob in knobs}
+    element, seed = Rounding(MX_FORMATS[format], *_modes(**own)), KNOBS["seed"].parse(knobs.pop("seed", 0))
     k_last = np.swapaxes(b, -1, -min(b.ndim, 2))
-    a, k_last = (round(operand, format, **own) for operand in (a, k_last))  # type: ignore[arg-type]
-    knobs = {"accumulator": str(base.arithmetic("MatMul").for_sums.format), **knobs, "format": "fp32"}
+    a, k_last = (scale(operand, element, seed) for operand in (a, k_last))
+    knobs = {"accumulator": str(base.arithmetic(MATMUL.name).for_sums.format), **knobs, "format": "fp32"}
     return a, np.swapaxes(k_last, -1, -min(b.ndim, 2)), base.with_knobs(**knobs)
 
 

@@ -12,6 +12,8 @@ class Error(Exception):
 class Unsupported(Error):
     """A backend cannot run this operator, attribute, type or shape."""
 
+    remedy = ""  # to be added to the message where the user can name a fallback
+
 
 class BackendFailure(Error):
     """A backend accepted a graph and then failed. In a check or a sweep this is a finding."""
@@ -43,8 +45,8 @@ class Mismatch(AssertionError):
         self.dump = dump
 
 
-def unknown(kind: str, name: str, choices: Iterable[str], where: str = "") -> Error:
-    """An error that names a misspelt `name` and suggests the nearest of `choices`."""
+def unknown(kind: str, name: str, choices: Iterable[str], where: str = "", otherwise: str = "") -> Error:
+    """An error that suggests the nearest of `choices` for `name`, or lists them and ends in `otherwise`."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
     message = f"unknown {kind} {name!r}{f' in {where}' if where else ''}"
@@ -52,4 +54,4 @@ def unknown(kind: str, name: str, choices: Iterable[str], where: str = "") -> Er
         return Error(f"{message}; did you mean {by_lower_case[nearest[0]]!r}?")
     names = sorted(by_lower_case.values())
     listed = ", ".join(names[:16]) + (", ..." if len(names) > 16 else "")
-    return Error(f"{message}; choose from {listed}" if names else message)
+    return Error(f"{message}; choose from {listed}{otherwise}" if names else message)

@@ -1,7 +1,7 @@
 """Reading text however it was saved, and writing files atomically."""
 
-import codecs
 import hashlib
+import io
 import os
 import re
 import tomllib
@@ -14,15 +14,7 @@ from typing import Any
 from fakelowp.errors import Error
 
 MAX_TOML_BYTES = 16 * 2**20
-
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:
@@ -60,14 +52,10 @@ def refuse_lfs_pointer(start: bytes, path: Path) -> None:
 
 def decode_text(data: bytes) -> str:
     """Decodes UTF-8, UTF-16, UTF-32 or Windows-1252, and makes every line end in LF."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data[:2].count(0) == 1:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    import chardet  # which is slow to import
+
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    return io.TextIOWrapper(io.BytesIO(data), found or "utf-8", "replace").read()
 
 
 def parse_toml(text: str, where: str) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class _Scope:
+class _FlagScope:
     def __init__(self, is_default: bool) -> None:
         self._is_default = is_default
 
@@ -82,7 +82,7 @@ class _Scope:
         return cast(Function, scoped)
 
 
-default_flags, process_flags = _Scope(True), _Scope(False)
+default_flags, process_flags = _FlagScope(True), _FlagScope(False)
 
 
 def blas_matmul(a: Any, b: Any) -> Any:

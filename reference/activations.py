@@ -4,13 +4,10 @@ import math
 
 import numpy as np
 
-from fakelowp.errors import unknown
-from fakelowp.graph.layouts.axes import axis_of, require_broadcast
 from fakelowp.reference.elementwise import unary
-from fakelowp.reference.registry import operator
 from fakelowp.reference.rounding import Array
 from fakelowp.reference.sums import accumulated, total
-from fakelowp.reference.unit import Unit, erf, largest, maximum, minimum
+from fakelowp.reference.unit import Unit, erf, largest, maximum, minimum, operator
 
 
 def relu(x: Array) -> Array:
@@ -49,33 +46,32 @@ unary("HardSwish", lambda unit, x: unit.mul(x, _ramp(unit, x, 1 / 6, 0.5)))
 
 
 @operator("LeakyRelu")
-def leaky_relu(unit: Unit, x: Array, *, alpha: float = 0.01) -> Array:
+def leaky_relu(unit: Unit, x: Array, *, alpha: float) -> Array:
     return unit.result(np.where(x < 0, unit.mul(alpha, x), x))
 
 
 @operator("PRelu")
 def prelu(unit: Unit, x: Array, slope: Array) -> Array:
-    require_broadcast("the slope", slope.shape, x.shape)
     return unit.result(np.where(x < 0, unit.mul(slope, x), x))
 
 
 @operator("Elu")
-def elu(unit: Unit, x: Array, *, alpha: float = 1.0) -> Array:
+def elu(unit: Unit, x: Array, *, alpha: float) -> Array:
     return unit.result(_elu(unit, x, alpha))
 
 
 @operator("Selu")
-def selu(unit: Unit, x: Array, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Array:
+def selu(unit: Unit, x: Array, *, alpha: float, gamma: float) -> Array:
     return unit.result(unit.mul(gamma, _elu(unit, x, alpha)))
 
 
 @operator("HardSigmoid")
-def hard_sigmoid(unit: Unit, x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+def hard_sigmoid(unit: Unit, x: Array, *, alpha: float, beta: float) -> Array:
     return unit.result(_ramp(unit, x, alpha, beta))
 
 
 @operator("Swish")
-def swish(unit: Unit, x: Array, *, alpha: float = 1.0) -> Array:
+def swish(unit: Unit, x: Array, *, alpha: float) -> Array:
     R = unit.result
     if unit.arithmetic.swish == "glow":
         return R(R(1 / (1 + unit.wide_call(np.exp, -(alpha * x)))) * x)
@@ -83,14 +79,12 @@ def swish(unit: Unit, x: Array, *, alpha: float = 1.0) -> Array:
 
 
 @operator("Gelu")
-def gelu(unit: Unit, x: Array, *, approximate: str = "none") -> Array:
+def gelu(unit: Unit, x: Array, *, approximate: str) -> Array:
     if approximate == "none":
         odd = unit.call(erf, unit.mul(x, math.sqrt(0.5)))
-    elif approximate == "tanh":
+    else:
         cubic = unit.add(x, unit.mul(0.044715, unit.mul(unit.mul(x, x), x)))
         odd = unit.call(np.tanh, unit.mul(math.sqrt(2 / math.pi), cubic))
-    else:
-        raise unknown("approximation", approximate, ("none", "tanh"))
     return unit.result(unit.mul(unit.mul(0.5, x), unit.add(1, odd)))
 
 
@@ -99,7 +93,7 @@ def _clamped(x: Array, low: Array, high: Array) -> Array:
 
 
 @operator("Logit")
-def logit(unit: Unit, x: Array, *, epsilon: float = 1e-6) -> Array:
+def logit(unit: Unit, x: Array, *, epsilon: float) -> Array:
     R, H, eps = unit.result, unit.unclipped, unit.wide(epsilon)
     if unit.arithmetic.logit == "nnpi":
         c = _clamped(x, H(eps), H(1 - eps))
@@ -118,8 +112,8 @@ def logit(unit: Unit, x: Array, *, epsilon: float = 1e-6) -> Array:
 
 
 @operator("Softmax")
-def softmax(unit: Unit, x: Array, *, axis: int = -1) -> Array:
-    rows = x.swapaxes(axis_of(axis, x.ndim), -1)
+def softmax(unit: Unit, x: Array, *, axis: int) -> Array:
+    rows = x.swapaxes(axis, -1)
     peak = largest(rows)[..., None]
     if unit.arithmetic.softmax == "glow":
         e = unit.wide_call(np.exp, rows - peak)
@@ -131,8 +125,8 @@ def softmax(unit: Unit, x: Array, *, axis: int = -1) -> Array:
 
 
 @operator("LogSoftmax")
-def log_softmax(unit: Unit, x: Array, *, axis: int = -1) -> Array:
-    rows = x.swapaxes(axis_of(axis, x.ndim), -1)
+def log_softmax(unit: Unit, x: Array, *, axis: int) -> Array:
+    rows = x.swapaxes(axis, -1)
     shifted = unit.sub(rows, largest(rows)[..., None])
     at_peak = shifted == 0
     others = total(unit, np.where(at_peak, 0, unit.call(np.exp, shifted)))

@@ -5,40 +5,48 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.graph.layouts.convolution import conv_windows, transposed_as_conv
-from fakelowp.graph.layouts.taps import PADDING, gather_taps, tap_positions
 from fakelowp.reference.products import affine
-from fakelowp.reference.registry import operator
 from fakelowp.reference.rounding import Array
-from fakelowp.reference.unit import Unit
+from fakelowp.reference.unit import Unit, operator
+from fakelowp.reference.windows import (
+    PADDING,
+    Taps,
+    filters_of,
+    transposed_filters_of,
+    transposed_taps,
+    window_taps,
+)
 
 
-@operator("Conv")
-def conv(
-    unit: Unit, x: Array, w: Array, b: Array | None = None, *, group: int = 1, **placement: Any
-) -> Array:
-    windows = conv_windows(x.shape, w.shape, None if b is None else b.shape, group, **placement)
-    positions = tap_positions(x.shape[2:], windows)
-    batch, filters, channels, (taps, count) = len(x), len(w) // group, w.shape[1], positions.shape
-
-    weights = w.reshape(group, filters, channels, taps)
-    patches = gather_taps(x, positions, 0).reshape(batch, group, channels, taps, count)
-    padded = np.broadcast_to(positions == PADDING, (channels, taps, count))
+def _convolved(unit: Unit, x: Array, weights: Array, b: Array | None, taps: Taps, skips: bool) -> Array:
+    """The weights have the axes group, filter, channel and tap."""
+    (group, filters, channels, _), shape = weights.shape, taps.positions.shape
+    patches = taps.under(x, 0).reshape(len(x), group, channels, *shape)
+    padded = np.broadcast_to(taps.positions == PADDING, (channels, *shape))
     if unit.arithmetic.conv_order == "channels_last":
         weights, patches, padded = weights.swapaxes(2, 3), patches.swapaxes(2, 3), padded.swapaxes(0, 1)
 
-    terms = prod(w.shape[1:])
+    terms, count = prod(weights.shape[2:]), shape[1]
     y = affine(
         unit,
         weights.reshape(group, filters, terms),
-        patches.reshape(batch, group, terms, count),
+        patches.reshape(len(x), group, terms, count),
         None if b is None else b.reshape(group, filters, 1),
-        skipped=padded.reshape(terms, count) if unit.arithmetic.padding == "skip" else None,
+        skipped=padded.reshape(terms, count) if skips else None,
     )
-    return y.reshape(batch, len(w), *windows.counts)
+    return y.reshape(len(x), group * filters, *taps.counts)
+
+
+@operator("Conv")
+def conv(unit: Unit, x: Array, w: Array, b: Array | None = None, *, group: int, **placement: Any) -> Array:
+    taps = window_taps(x.shape[2:], w.shape[2:], **placement)
+    return _convolved(unit, x, filters_of(w, group), b, taps, unit.arithmetic.padding == "skip")
 
 
 @operator("ConvTranspose")
-def conv_transpose(unit: Unit, x: Array, w: Array, b: Array | None = None, **attributes: Any) -> Array:
-    spread, flipped, placement = transposed_as_conv(x, w, **attributes)
-    return conv(unit, spread, flipped, b, **placement)
+def conv_transpose(
+    unit: Unit, x: Array, w: Array, b: Array | None = None, *, group: int, **placement: Any
+) -> Array:
+    """A tap that no input reaches multiplies a zero, whatever the `padding` knob says."""
+    taps = transposed_taps(x.shape[2:], w.shape[2:], **placement)
+    return _convolved(unit, x, transposed_filters_of(w, group), b, taps, skips=False)

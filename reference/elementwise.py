@@ -5,17 +5,14 @@ from functools import reduce
 
 import numpy as np
 
-from fakelowp.errors import Error
-from fakelowp.graph.layouts.axes import broadcast_shape
-from fakelowp.reference.registry import EVERY_INPUT, operator
 from fakelowp.reference.rounding import Array
-from fakelowp.reference.unit import Unit, erf, maximum, minimum
+from fakelowp.reference.unit import Unit, erf, maximum, minimum, operator
 
 
 def _binary(name: str, step: Callable[[Unit, Array, Array], Array]) -> None:
-    @operator(name, as_stored=EVERY_INPUT)
+    @operator(name)
     def binary(unit: Unit, a: Array, b: Array) -> Array:
-        shape = broadcast_shape(a.shape, b.shape)
+        shape = np.broadcast_shapes(a.shape, b.shape)
         return unit.result(step(unit, unit.input(a, 0, a.shape != shape), unit.input(b, 1, b.shape != shape)))
 
 
@@ -42,12 +39,12 @@ unary("Log", lambda unit, x: unit.call(np.log, x))
 unary("Tanh", lambda unit, x: unit.call(np.tanh, x))
 unary("Erf", lambda unit, x: unit.call(erf, x))
 unary("Sin", lambda unit, x: unit.call(np.sin, x))
+unary("Atan", lambda unit, x: unit.call(np.arctan, x))
 unary("Cos", lambda unit, x: unit.call(np.cos, x))
 
 
 @operator("Pow")
 def power(unit: Unit, x: Array, y: Array) -> Array:
-    broadcast_shape(x.shape, y.shape)
     # For an exponent of 0.5 NumPy may take a square root, which differs from pow at -0 and -inf.
     base = np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), x)
     return unit.result(unit.call(np.power, base, unit.wide(y)))
@@ -56,7 +53,6 @@ def power(unit: Unit, x: Array, y: Array) -> Array:
 @operator("Sum")
 def sum_(unit: Unit, *inputs: Array) -> Array:
     R, H, recipe = unit.result, unit.unclipped, unit.arithmetic.sum
-    broadcast_shape(*(x.shape for x in inputs))
     if recipe == "nnpi":
         return R(reduce(lambda s, x: x + R(s), inputs, unit.wide(0)))
     if recipe == "glow" and len(inputs) > 2:
@@ -83,7 +79,5 @@ def min_(unit: Unit, *inputs: Array) -> Array:
 def clip(unit: Unit, x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     for limit, choose in ((low, maximum), (high, minimum)):
         if limit is not None:
-            if limit.size != 1:
-                raise Error(f"a limit must be a scalar, not of shape {list(limit.shape)}")
             x = choose(x, limit.reshape(()))
     return unit.result(x)

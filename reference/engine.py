@@ -1,63 +1,57 @@
-"""Runs one node at a time for the walk."""
+"""The reference as an engine, which runs a plan one whole operator at a time."""
 
 from collections.abc import Sequence
+from typing import Any
 from zlib import crc32
 
 import numpy as np
 
 from fakelowp.errors import Error
-from fakelowp.graph.walk import Call
+from fakelowp.graph.execution import Engine, Observer
+from fakelowp.graph.plan import Step
 from fakelowp.profiles import Rounding, Table
-from fakelowp.profiles.formats import format_of
 from fakelowp.reference import (  # noqa: F401 (importing a family registers its operators)
     activations,
     attention,
     convolution,
     elementwise,
-    int8,
+    embeddings,
     normalisation,
     pooling,
     preparing,
     products,
+    quantised,
     reductions,
     resize,
-    sparse_lengths,
 )
-from fakelowp.reference.registry import OPERATORS, attributes_of
 from fakelowp.reference.rounding import Array, stream_of
-from fakelowp.reference.unit import Unit
+from fakelowp.reference.unit import FORMULAS, Unit
 
 
-class ReferenceEngine:
+class ReferenceEngine(Engine[Array]):
     """Its values are NumPy arrays."""
 
-    def wrap(self, array: Array, constant: bool) -> Array:
+    def load(self, array: Array, constant: bool) -> Array:
         return array
 
-    def unwrap(self, value: Array) -> Array:
+    def array(self, value: Array) -> Array:
         return value
 
-    def share(self, value: Array) -> Array:
-        return value
+    def round(self, value: Array, rounding: Rounding, step: Step) -> Array:
+        return _unit(step).round(value, rounding)
 
-    def round(self, value: Array, rounding: Rounding, call: Call[Array]) -> Array:
-        return _unit(call).round(value, rounding)
-
-    def compute(self, call: Call[Array]) -> Sequence[Array]:
-        unit, (function, as_stored) = _unit(call), OPERATORS[call.node.op]
-        if call.arithmetic.table:
-            return [_look_up(unit, call.arithmetic.table, call.inputs)]
-        inputs = [
-            x if x is None or position in as_stored or not format_of(x.dtype) else unit.input(x, position)
-            for position, x in enumerate(call.inputs)
-        ]
-        results = function(unit, *inputs, **attributes_of(call.node))
+    def compute(self, step: Step, inputs: Sequence[Any], observer: Observer | None) -> Sequence[Array]:
+        unit = _unit(step)
+        if step.arithmetic.table:
+            return [_look_up(unit, step.arithmetic.table, inputs)]
+        rounded = [unit.round(x, how) if how else x for x, how in zip(inputs, step.reads, strict=True)]
+        results = FORMULAS[step.node.op](unit, *rounded, **step.attributes)
         return [np.asarray(each) for each in (results if isinstance(results, tuple) else [results])]
 
 
-def _unit(call: Call[Array]) -> Unit:
-    stream = stream_of(call.arithmetic.seed, crc32(call.node.name.encode(errors="replace")))
-    return Unit(call.arithmetic, stream, call.constant)
+def _unit(step: Step) -> Unit:
+    stream = stream_of(step.arithmetic.seed, crc32(step.node.name.encode(errors="replace")))
+    return Unit(step.arithmetic, stream, [bool(slot and slot.constant) for slot in step.inputs])
 
 
 def _look_up(unit: Unit, table: Table, inputs: Sequence[Array | None]) -> Array:

@@ -2,17 +2,14 @@
 
 from functools import reduce
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fakelowp.errors import Error
-from fakelowp.graph.layouts.axes import channel_groups, per_channel, require_broadcast, split_at
 from fakelowp.reference.activations import relu
-from fakelowp.reference.registry import operator
 from fakelowp.reference.rounding import Array
 from fakelowp.reference.sums import average
-from fakelowp.reference.unit import Unit
+from fakelowp.reference.unit import Unit, operator
 
 _NNPI_LANES = 32
 
@@ -22,6 +19,25 @@ class Normalised(NamedTuple):
     mean: Array
     deviation: Array
     inverse_deviation: Array
+
+
+def as_rows(x: Any, axis: int) -> Any:
+    return x.reshape((*x.shape[:axis], prod(x.shape[axis:])))
+
+
+def by_channel(x: Any) -> Any:
+    """A row for each channel."""
+    return as_rows(x.swapaxes(0, 1), 1) if len(x.shape) > 1 else x[None]
+
+
+def by_group(x: Any, groups: int | None) -> Any:
+    """A row for each group of channels in each batch. Each channel is a group unless told otherwise."""
+    batch, channels, *sizes = x.shape
+    return as_rows(x.reshape((batch, groups, channels // groups, *sizes)) if groups else x, 2)
+
+
+def along_channels(parameter: Any, rank: int) -> Any:
+    return parameter.reshape((prod(parameter.shape), *[1] * (rank - 2)))
 
 
 def _moments(unit: Unit, rows: Array) -> tuple[Array, Array, Array]:
@@ -36,8 +52,8 @@ def _scaled_and_shifted(unit: Unit, y: Array, gamma: Array | None, beta: Array |
     return unit.result(y if beta is None else unit.add(y, beta))
 
 
-@operator("BatchNormalization", as_stored=(4,))
-def batch_normalization(
+@operator("BatchNormalization")
+def batch_normalisation(
     unit: Unit,
     x: Array,
     scale: Array,
@@ -45,22 +61,20 @@ def batch_normalization(
     mean: Array,
     var: Array,
     *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
+    epsilon: float,
+    momentum: float,
+    training_mode: int,
 ) -> tuple[Array, ...]:
-    shape = per_channel(x.shape, scale=scale.shape, bias=bias.shape, mean=mean.shape, variance=var.shape)
     var = unit.wide(var) if unit.arithmetic.batch_norm == "wide_variance" else unit.input(var, 4)
     running = []
     if training_mode:
-        by_channel = x.swapaxes(0, 1).reshape(shape[0], len(x) * prod(x.shape[2:])) if x.ndim > 1 else x[None]
-        batch_mean, _, batch_var = _moments(unit, by_channel)
+        batch_mean, _, batch_var = _moments(unit, by_channel(x))
         running = [
             unit.result(unit.add(unit.mul(old, momentum), unit.mul(new[:, 0], unit.sub(1, momentum))))
             for old, new in ((mean, batch_mean), (var, batch_var))
         ]
         mean, var = batch_mean, batch_var
-    scale, bias, mean, var = (each.reshape(shape) for each in (scale, bias, mean, var))
+    scale, bias, mean, var = (along_channels(each, x.ndim) for each in (scale, bias, mean, var))
     return _batch_normalised(unit, x, scale, bias, mean, var, epsilon), *running
 
 
@@ -133,32 +147,17 @@ def _glow(unit: Unit, x: Array, gamma: Array | None, beta: Array | None, epsilon
 _LAYER_RECIPES = {"stepwise": _stepwise, "stashed": _stashed, "nnpi": _nnpi, "glow": _glow}
 
 
-def _as_rows(x: Array, axis: int) -> Array:
-    outer, inner = split_at(x.shape, axis)
-    return x.reshape(*outer, prod(inner))
-
-
-def _parameter_rows(name: str, parameter: Array | None, x: Array, axis: int) -> Array | None:
-    if parameter is None:
-        return None
-    require_broadcast(name, parameter.shape, x.shape)
-    return _as_rows(np.broadcast_to(parameter, x.shape), axis)
+def _parameter_rows(parameter: Array | None, x: Array, axis: int) -> Array | None:
+    return None if parameter is None else as_rows(np.broadcast_to(parameter, x.shape), axis)
 
 
 @operator("LayerNormalization")
-def layer_normalization(
-    unit: Unit,
-    x: Array,
-    scale: Array,
-    bias: Array | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,  # the profile's `steps` decides, here and below
+def layer_normalisation(
+    unit: Unit, x: Array, scale: Array, bias: Array | None = None, *, axis: int, epsilon: float
 ) -> tuple[Array, ...]:
-    gamma, beta = _parameter_rows("the scale", scale, x, axis), _parameter_rows("the bias", bias, x, axis)
+    gamma, beta = _parameter_rows(scale, x, axis), _parameter_rows(bias, x, axis)
     y, mean, _, inverse = _LAYER_RECIPES[unit.arithmetic.layer_norm](
-        unit, _as_rows(x, axis), gamma, beta, epsilon
+        unit, as_rows(x, axis), gamma, beta, epsilon
     )
     shape = mean.shape + (1,) * (x.ndim - mean.ndim)
     return y.reshape(x.shape), mean.reshape(shape), inverse.reshape(shape)
@@ -166,45 +165,26 @@ def layer_normalization(
 
 @operator("LayerNorm")
 def layer_norm(
-    unit: Unit,
-    x: Array,
-    gamma: Array | None = None,
-    beta: Array | None = None,
-    *,
-    axis: int = 1,
-    epsilon: float = 1e-5,
+    unit: Unit, x: Array, gamma: Array | None = None, beta: Array | None = None, *, axis: int, epsilon: float
 ) -> tuple[Array, ...]:
-    rows = _as_rows(x, axis)
-    for name, parameter in (("gamma", gamma), ("beta", beta)):
-        if parameter is not None and parameter.size != rows.shape[-1]:
-            raise Error(f"{name} has {parameter.size} values, but a row has {rows.shape[-1]}")
+    rows = as_rows(x, axis)
     gamma, beta = (None if each is None else each.ravel() for each in (gamma, beta))
     y, mean, deviation, _ = _LAYER_RECIPES[unit.arithmetic.layer_norm](unit, rows, gamma, beta, epsilon)
     return y.reshape(x.shape), mean, deviation
 
 
 @operator("RMSNormalization")
-def rms_normalization(
-    unit: Unit, x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Array:
-    rows, gamma = _as_rows(x, axis), _parameter_rows("the scale", scale, x, axis)
+def rms_normalisation(unit: Unit, x: Array, scale: Array, *, axis: int, epsilon: float) -> Array:
+    rows, gamma = as_rows(x, axis), _parameter_rows(scale, x, axis)
     root = unit.sqrt(unit.add(average(unit, unit.mul(rows, rows)), epsilon))
     return _scaled_and_shifted(unit, unit.div(rows, root[..., None]), gamma, None).reshape(x.shape)
 
 
 @operator("InstanceNormalization")
 @operator("GroupNormalization")
-def group_normalization(
-    unit: Unit,
-    x: Array,
-    scale: Array,
-    bias: Array,
-    *,
-    num_groups: int | None = None,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+def group_normalisation(
+    unit: Unit, x: Array, scale: Array, bias: Array, *, num_groups: int | None = None, epsilon: float
 ) -> Array:
-    _, centred, var = _moments(unit, x.reshape(channel_groups(x.shape, num_groups)))
+    _, centred, var = _moments(unit, by_group(x, num_groups))
     y = unit.div(centred, unit.sqrt(unit.add(var, epsilon))).reshape(x.shape)
-    shape = per_channel(x.shape, scale=scale.shape, bias=bias.shape)
-    return _scaled_and_shifted(unit, y, scale.reshape(shape), bias.reshape(shape))
+    return _scaled_and_shifted(unit, y, along_channels(scale, x.ndim), along_channels(bias, x.ndim))

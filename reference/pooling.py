@@ -1,24 +1,15 @@
 """Pools."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from fakelowp.graph.layouts.axes import channel_groups
-from fakelowp.graph.layouts.taps import (
-    PADDING,
-    average_counts,
-    gather_taps,
-    max_pool_indices,
-    spatial_sizes,
-    tap_positions,
-)
-from fakelowp.graph.windows import place_windows
-from fakelowp.reference.registry import operator
 from fakelowp.reference.rounding import Array
 from fakelowp.reference.sums import average, total
-from fakelowp.reference.unit import Unit, largest
+from fakelowp.reference.unit import Unit, largest, operator
+from fakelowp.reference.windows import PADDING, divisors, element_numbers, window_taps
 
 
 def _window_maximum(unit: Unit, taps: Array, real: Array) -> Array:
@@ -32,37 +23,36 @@ def _window_maximum(unit: Unit, taps: Array, real: Array) -> Array:
 
 
 @operator("MaxPool")
-def max_pool(
-    unit: Unit, x: Array, *, kernel_shape: Sequence[int], storage_order: int = 0, **placement: Any
-) -> tuple[Array, ...]:
-    windows = place_windows(spatial_sizes(x.shape), kernel_shape, **placement)
-    positions = tap_positions(x.shape[2:], windows)
-    taps = gather_taps(x, positions, -np.inf).swapaxes(2, 3)
-    maxima = _window_maximum(unit, taps, positions.T != PADDING).reshape(*x.shape[:2], *windows.counts)
-    return unit.result(maxima), max_pool_indices(x, maxima, windows, storage_order)
+def max_pool(unit: Unit, x: Array, *, storage_order: int, **placement: Any) -> tuple[Array, Array]:
+    """The index is that of the first tap to hold the maximum, or -1 for a window of padding alone."""
+    taps = window_taps(x.shape[2:], placement["kernel_shape"], **placement)
+    values, real = taps.under(x, -np.inf).swapaxes(2, 3), taps.positions.T != PADDING
+    maxima, indices = _window_maximum(unit, values, real), np.full(values.shape[:3], -1)
+    numbers = taps.under(element_numbers(x.shape, storage_order), -1)
+    for tap in reversed(range(real.shape[1])):
+        holds = (values[..., tap] == maxima) | np.isnan(values[..., tap]) & np.isnan(maxima)
+        indices = np.where(holds & real[:, tap], numbers[:, :, tap], indices)
+    shape = (*x.shape[:2], *taps.counts)
+    return unit.result(maxima).reshape(shape), indices.reshape(shape)
 
 
 @operator("AveragePool")
-def average_pool(
-    unit: Unit, x: Array, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **placement: Any
-) -> Array:
-    sizes = spatial_sizes(x.shape)
-    windows = place_windows(sizes, kernel_shape, **placement)
-    taps = gather_taps(x, tap_positions(sizes, windows), 0).swapaxes(2, 3)
-    sums = total(unit, taps).reshape(*x.shape[:2], *windows.counts)
-    return unit.result(unit.div(sums, unit.scalar(average_counts(sizes, windows, count_include_pad))))
+def average_pool(unit: Unit, x: Array, *, count_include_pad: int, **placement: Any) -> Array:
+    taps = window_taps(x.shape[2:], placement["kernel_shape"], **placement)
+    counts = unit.scalar(divisors(taps, count_include_pad, placement["dilations"]))
+    y = unit.result(unit.div(total(unit, taps.under(x, 0).swapaxes(2, 3)), counts))
+    return y.reshape(*x.shape[:2], *taps.counts)
 
 
-def _one_per_channel(y: Array, rank: int) -> Array:
-    return y.reshape(*y.shape, *(1,) * (rank - 2))
+def over_channels(x: Any, formula: Callable[[Any], Any]) -> Any:
+    """`formula` reduces the last axis, which has all of a channel."""
+    batch, channels, *sizes = x.shape
+    return formula(x.reshape((batch, channels, prod(sizes)))).reshape((batch, channels, *[1] * len(sizes)))
 
 
 @operator("GlobalMaxPool")
 def global_max_pool(unit: Unit, x: Array) -> Array:
-    taps = x.reshape(channel_groups(x.shape))
-    return _one_per_channel(unit.result(_window_maximum(unit, taps, np.ones(taps.shape[2], bool))), x.ndim)
+    return unit.result(over_channels(x, lambda row: _window_maximum(unit, row, np.ones(row.shape[2], bool))))
 
 
-@operator("GlobalAveragePool")
-def global_average_pool(unit: Unit, x: Array) -> Array:
-    return _one_per_channel(unit.result(average(unit, x.reshape(channel_groups(x.shape)))), x.ndim)
+operator("GlobalAveragePool")(lambda unit, x: unit.result(over_channels(x, lambda row: average(unit, row))))

@@ -1,25 +1,38 @@
 """The Reduce operators and CumSum."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
+from math import prod
+from typing import Any
 
 import numpy as np
 
-from fakelowp.graph.layouts.axes import axis_of, reduction
-from fakelowp.reference.registry import operator
+from fakelowp.graph.shapes import axes_of, axis_of
 from fakelowp.reference.rounding import Array
 from fakelowp.reference.sums import average, total
-from fakelowp.reference.unit import Unit, largest
+from fakelowp.reference.unit import Unit, largest, operator
+
+
+def over_axes(
+    formula: Callable[..., Any],
+    unit: Any,
+    x: Any,
+    axes: Any = None,
+    *,
+    keepdims: int,
+    noop_with_empty_axes: int,
+) -> Any:
+    """`formula` reduces each row of a matrix, which has one output's terms in row-major order."""
+    named = [] if axes is None else axes_of(axes, len(x.shape))
+    goes = [axis in named if named else not noop_with_empty_axes for axis in range(len(x.shape))]
+    shape = [1 if gone else size for size, gone in zip(x.shape, goes, strict=True) if keepdims or not gone]
+    terms = prod(size for size, gone in zip(x.shape, goes, strict=True) if gone)
+    rows = x.transpose(sorted(range(len(goes)), key=goes.__getitem__)).reshape((prod(shape), terms))
+    return formula(unit, rows).reshape(shape)
 
 
 def _reduce(name: str, formula: Callable[[Unit, Array], Array]) -> None:
-    """`formula` reduces each row of a matrix."""
-
-    @operator(name)
-    def reduced(unit: Unit, x: Array, axes: Array | None = None, **attributes: int) -> Array:
-        layout = reduction(x.shape, axes, **attributes)
-        rows = x.transpose(layout.order).reshape(layout.rows, layout.terms)
-        return unit.result(formula(unit, rows)).reshape(layout.shape)
+    operator(name)(partial(over_axes, lambda unit, rows: unit.result(formula(unit, rows))))
 
 
 def _log_sum_exp(unit: Unit, x: Array) -> Array:
@@ -41,7 +54,7 @@ _reduce("ReduceLogSumExp", _log_sum_exp)
 
 
 @operator("CumSum")
-def cumulative_sum(unit: Unit, x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
+def cumulative_sum(unit: Unit, x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
     along, direction = axis_of(axis.item(), x.ndim), -1 if reverse else 1
     terms = x.swapaxes(along, 0)[::direction]
     sums = [np.zeros(terms.shape[1:], x.dtype)]

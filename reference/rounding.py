@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fakelowp.profiles import Rounding
+from fakelowp.profiles.formats import MX_BLOCK
 
 Array = np.ndarray
 # Gives the generator of stochastic rounding. Making one is slow, so it is asked for only when needed.
@@ -115,3 +116,16 @@ def _sum_to_odd(a: Array, b: Array) -> Array:
         return total
     move = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
     return np.where(move, np.nextafter(total, np.copysign(np.inf, error)), total)
+
+
+@np.errstate(all="ignore")
+def round_blocks(x: Array, element: Rounding, seed: int = 0) -> Array:
+    """OCP microscaling along the last axis. A block with an infinity or a NaN becomes NaN."""
+    result, stream = np.empty(x.shape, np.float32), stream_of(seed)
+    for first in range(0, x.shape[-1], MX_BLOCK):
+        block = x[..., first : first + MX_BLOCK].astype(np.float64)
+        peak = np.abs(block).max(axis=-1, keepdims=True)
+        power = np.where(peak > 0, np.frexp(peak)[1] - 1 - element.format.max_exponent, -127).clip(-127, 127)
+        scale = np.where(np.isfinite(peak), np.ldexp(1.0, power), np.nan)
+        result[..., first : first + MX_BLOCK] = rounded(block / scale, element, stream) * scale
+    return result

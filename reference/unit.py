@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +14,18 @@ from fakelowp.reference.rounding import Array, Stream, rounded, rounded_sum
 # A Python number is an attribute, a count or a literal, and is rounded like a step before it is used.
 Operand = Array | float
 
+# Each takes a Unit, the inputs by position as the plan reads them, and every attribute by keyword.
+FORMULAS: dict[str, Callable[..., Any]] = {}
+
 erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def operator(*names: str) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        FORMULAS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
 
 
 @dataclass(frozen=True)

@@ -2,47 +2,41 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from fakelowp.float_flags import default_flags
+from fakelowp.backends.protocol import Abilities
 from fakelowp.graph import Graph, Node
-from fakelowp.graph.coverage import is_built_in
 from fakelowp.graph.custom import is_registered
-from fakelowp.graph.rewrites import rewrite
-from fakelowp.graph.walk import Engine, Walk
-from fakelowp.operators import PREPARING
+from fakelowp.graph.program import PlannedProgram
 from fakelowp.profiles import Profile
 from fakelowp.profiles.formats import FP64
+from fakelowp.records import Trait
 
 
 class ProfileBackend(ABC):
     kind: ClassVar[str]
 
     def __init__(self, profile: Profile) -> None:
-        self.profile = profile
+        self.profile, self.abilities = profile, Abilities(profile=profile)
         self.name = f"{self.kind}:{profile.name}"
 
     def supports(self, node: Node, graph: Graph) -> bool:
-        return is_registered(node) if node.domain else is_built_in(node)
-
-    @default_flags
-    def compile(self, graph: Graph) -> Walk:
-        return Walk(rewrite(graph, self.profile), self.profile, self._engine())
+        return is_registered(node) if node.domain else node.is_built_in
 
     @abstractmethod
-    def _engine(self) -> Engine[Any]: ...
+    def compile(self, graph: Graph) -> PlannedProgram: ...
 
 
 class Reference(ProfileBackend):
     kind = "reference"
 
     def supports(self, node: Node, graph: Graph) -> bool:
-        return super().supports(node, graph) or (not node.domain and node.op in PREPARING)
+        return super().supports(node, graph) or node.has(Trait.PREPARES)
 
-    def _engine(self) -> Engine[Any]:
+    def compile(self, graph: Graph) -> PlannedProgram:
         from fakelowp.reference import ReferenceEngine
 
-        return ReferenceEngine()
+        return PlannedProgram(graph, self.profile, ReferenceEngine())
 
 
 class Exact(Reference):
@@ -56,10 +50,10 @@ class Exact(Reference):
 class Emulator(ProfileBackend):
     kind = "emulator"
 
-    def _engine(self) -> Engine[Any]:
-        from fakelowp.emulator import EmulatorEngine
+    def compile(self, graph: Graph) -> PlannedProgram:
+        from fakelowp.emulator import ReplayingProgram
 
-        return EmulatorEngine()
+        return ReplayingProgram(graph, self.profile)
 
 
 PROFILE_BACKENDS: dict[str, Callable[[Profile], ProfileBackend]] = {

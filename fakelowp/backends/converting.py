@@ -3,21 +3,18 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 from ml_dtypes import finfo
 
-from fakelowp.backends.protocol import Backend, Program
+from fakelowp.backends.protocol import Abilities, Backend, Program, abilities_of
 from fakelowp.errors import Error
 from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph, Node, Tensors
-from fakelowp.graph.precision import data_positions, made_dtype
+from fakelowp.operators.movement.rewrites import making
 from fakelowp.profiles import parse_format
 from fakelowp.profiles.formats import FP32, format_of
-
-# Their parameters follow the data. Other operators' parameters, such as scales, keep their type.
-_ONE_TYPE = ("Pow", "BatchNormalization", "SparseLengthsReduce")
+from fakelowp.records import Role
 
 
 class Converting:
@@ -26,18 +23,21 @@ class Converting:
         if self.format.dtype is None:
             raise Error(f"{self.format} is not a type that a graph can declare, so {name} cannot run it")
         self._dtype: np.dtype = self.format.dtype
-        self.preferred_format = self.format.name
-        self.versions = getattr(backend, "versions", {})
+        own = abilities_of(backend)
+        why, gradients = own.why_unsupported, own.gradients
+        self.abilities = Abilities(
+            own.versions,
+            format=self.format,
+            preferred_format=self.format.name,
+            gradients=gradients and partial(self._gradients, gradients),
+            why_unsupported=why and (lambda graph, position: why(self._converted(graph), position)),
+        )
         # `supports` is asked about each node of a graph in turn.
         self._converted = lru_cache(maxsize=1)(partial(convert, dtype=self._dtype))
 
     def supports(self, node: Node, graph: Graph) -> bool:
         converted = self._converted(graph)
         return self._backend.supports(converted.nodes[graph.nodes.index(node)], converted)
-
-    def why_unsupported(self, graph: Graph, position: int) -> str:
-        ask = getattr(self._backend, "why_unsupported", None)
-        return ask(self._converted(graph), position) if ask else ""
 
     def compile(self, graph: Graph) -> Program:
         converted = self._converted(graph)
@@ -49,10 +49,6 @@ class Converting:
         if hasattr(program, "placement"):
             run.placement = program.placement  # type: ignore[attr-defined]
         return run
-
-    @property
-    def gradients(self) -> Callable[[Graph, Tensors, Tensors], Tensors]:
-        return partial(self._gradients, self._backend.gradients)  # type: ignore[attr-defined]
 
     def _gradients(
         self, differentiate: Callable[..., Tensors], graph: Graph, feeds: Tensors, output_gradients: Tensors
@@ -93,24 +89,16 @@ def _parameters(graph: Graph) -> set[str]:
     data = set(graph.outputs)
     parameters: set[str] = set()
     for node in reversed(graph.nodes):
-        positions = range(len(node.inputs)) if node.op in _ONE_TYPE else data_positions(node)
         makes_data = not data.isdisjoint(node.outputs) or parameters.isdisjoint(node.outputs)
         for position, name in enumerate(node.inputs):
-            (data if makes_data and position in positions else parameters).add(name)
+            (data if makes_data and node.operator.role(position) is not Role.INDEX else parameters).add(name)
     return parameters - data
 
 
 def _retyped(node: Node, dtype: np.dtype) -> Node:
-    if node.domain or not format_of(made_dtype(node)):
+    if node.domain or not format_of(node.made_dtype):
         return node
-    changed: dict[str, Any]
-    if node.op == "Cast":
-        from onnx.helper import np_dtype_to_tensor_dtype
-
-        changed = {"to": np_dtype_to_tensor_dtype(dtype)}
-    else:
-        changed = {"value": _constant(node.attributes.get("value", np.zeros(1)), dtype)}
-    return replace(node, attributes={**node.attributes, **changed})
+    return making(node, dtype, _constant)
 
 
 @default_flags

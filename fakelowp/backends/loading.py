@@ -14,7 +14,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from fakelowp.backends.protocol import Backend
+from fakelowp.backends.protocol import Backend, abilities_of
 from fakelowp.backends.registry import DEFAULT_TIMEOUT, ENTRY_POINT_GROUP, Entry, all_entries, find_entry
 from fakelowp.errors import Error, unknown
 from fakelowp.files import MAX_TOML_BYTES, read_bytes, user_path
@@ -102,9 +102,8 @@ def _resolve(text: str) -> tuple[Spec, Entry]:
         try:
             load_builtin(head)
         except Error:
-            error = unknown("backend", spec.name, all_entries())
             own = f"; one of your own needs an entry point in the group {ENTRY_POINT_GROUP}"
-            raise (error if str(error).endswith("?") else Error(f"{error}{own}")) from None
+            raise unknown("backend", spec.name, all_entries(), otherwise=own) from None
     return _resolve(f"emulator:{text}")
 
 
@@ -206,7 +205,7 @@ def _starting(what: str) -> Iterator[None]:
 def _checked(backend: Any, requirement: str) -> Backend:
     if isinstance(backend, type) or not isinstance(backend, Backend):
         raise Error(f"{requirement} with `name`, `supports` and `compile`; got {backend!r:.80}")
-    if not isinstance(versions := getattr(backend, "versions", None) or {}, Mapping):
+    if not isinstance(versions := abilities_of(backend).versions, Mapping):
         raise Error(f"`versions` of the backend {backend.name} must be a dict, not {versions!r:.80}")
     return backend
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fakelowp.backends.protocol import Backend, Program
-from fakelowp.backends.runtime import is_static
+from fakelowp.backends.protocol import Abilities, Backend, Program, abilities_of
 from fakelowp.errors import Error, Unsupported
 from fakelowp.float_flags import default_flags, process_flags
 from fakelowp.graph import Graph, Node, Tensors
@@ -15,15 +14,13 @@ from fakelowp.graph.partition import cutter, partition
 
 
 class Partitioned:
-    """If `backend` has `review(subgraph) -> bool`, it may reject each part that it is offered."""
-
     def __init__(self, backend: Backend, fallback: Backend) -> None:
         self.backend, self.fallback = backend, fallback
         self.name = f"{backend.name}+{fallback.name}"
-
-    @property
-    def versions(self) -> dict[str, str]:
-        return {**getattr(self.fallback, "versions", {}), **getattr(self.backend, "versions", {})}
+        own = abilities_of(backend)
+        self.abilities = Abilities(
+            {**abilities_of(fallback).versions, **own.versions}, own.profile, own.format
+        )
 
     @process_flags
     def supports(self, node: Node, graph: Graph) -> bool:
@@ -31,7 +28,7 @@ class Partitioned:
 
     @process_flags
     def compile(self, graph: Graph) -> "PartitionedProgram":
-        cut, review = cutter(graph), getattr(self.backend, "review", None)
+        cut, review = cutter(graph), abilities_of(self.backend).review
         parts = partition(
             graph.nodes,
             lambda node: self.backend.supports(node, graph),
@@ -82,7 +79,7 @@ class _Stage:
         self.backend, self.graph = backend, graph
         self._constants = [name for name in graph.inputs if name in constant_names]
         self._programs: dict[tuple[object, ...], Program] = {}
-        if not self._constants and all(map(is_static, graph.inputs.values())):
+        if not self._constants and all(type.is_static for type in graph.inputs.values()):
             self._programs[tuple(type.shape for type in graph.inputs.values())] = backend.compile(graph)
 
     def __call__(self, live: Mapping[str, np.ndarray]) -> Tensors:
@@ -105,7 +102,7 @@ class _Stage:
     def _as_declared(self, name: str, array: np.ndarray) -> np.ndarray:
         """A profile may give results wider than their declared type, which only a profile can take."""
         dtype = self.graph.inputs[name].dtype
-        if dtype is None or (hasattr(self.backend, "profile") and name not in self._constants):
+        if dtype is None or (abilities_of(self.backend).profile and name not in self._constants):
             return array
         with np.errstate(all="ignore"):
             return array.astype(dtype, copy=False)

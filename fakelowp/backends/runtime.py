@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.backends.protocol import Program
+from fakelowp.backends.protocol import Abilities, Program
 from fakelowp.errors import BackendFailure, Error, Unsupported
 from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph, Node, Tensors, TensorType
-from fakelowp.graph.coverage import list_by_operator
-from fakelowp.graph.inference import static_shape
+from fakelowp.graph.nodes import list_by_operator
 from fakelowp.profiles.formats import format_of
+from fakelowp.records import Role
 
 # Axes, sizes and limits are this small, and a runtime may need their values to accept a node.
 _SMALL = 64
@@ -49,6 +49,9 @@ class Runtime(ABC):
         self.name = self._runtime = runtime  # the loader adds the options to `name`
         self._answers: dict[str, bool] = {}
 
+    def _declare(self, versions: Mapping[str, str], **abilities: Any) -> None:
+        self.abilities = Abilities(versions, why_unsupported=self._why_unsupported, **abilities)
+
     @abstractmethod
     def compile(self, graph: Graph) -> Program: ...
 
@@ -73,7 +76,7 @@ class Runtime(ABC):
             self._answers[key] = not self._refusal(alone)
         return self._answers[key]
 
-    def why_unsupported(self, graph: Graph, position: int) -> str:
+    def _why_unsupported(self, graph: Graph, position: int) -> str:
         """The runtime's own message for refusing the node at this position; "" if it was never asked."""
         node = graph.nodes[position]
         alone = _alone(node, graph) if self._knows(node, graph) else None
@@ -114,11 +117,6 @@ def _brief(line: str) -> str:
     return line if len(line) <= 360 else f"{line[:150]} ... {line[-200:]}"
 
 
-def is_static(type: TensorType | None) -> bool:
-    """Whether the dtype and every size are known."""
-    return type is not None and type.dtype is not None and static_shape(type) is not None
-
-
 @default_flags
 def declared_feeds(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Tensors:
     """The feeds in the graph's order and declared types, in C order."""
@@ -135,7 +133,7 @@ def _alone(node: Node, graph: Graph) -> Graph | None:
         type = graph.types.get(name)
         if name in graph.constants and graph.constants[name].size <= _SMALL:
             constants[name] = graph.constants[name]
-        elif type and is_static(type) and (name in graph.inputs or not _may_be_shape(type)):
+        elif type and type.is_static and (name in graph.inputs or not _may_be_shape(type)):
             inputs[name] = type
         else:
             return None
@@ -160,5 +158,5 @@ def _signature(graph: Graph) -> str:
 
 def differentiable(graph: Graph, tensors: Mapping[str, np.ndarray]) -> list[str]:
     """Those that get a gradient: the float ones, except for running statistics."""
-    statistics = {name for node in graph.nodes if node.op == "BatchNormalization" for name in node.inputs[3:]}
+    statistics = {name for node in graph.nodes for name in node.inputs_as(Role.STATISTIC, Role.VARIANCE)}
     return [name for name, array in tensors.items() if format_of(array.dtype) and name not in statistics]

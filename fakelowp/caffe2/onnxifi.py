@@ -9,7 +9,7 @@ from fakelowp.caffe2.offloading.backend import chosen_backend
 from fakelowp.caffe2.offloading.debugging import keep_passes
 from fakelowp.caffe2.offloading.hints import read_hints
 from fakelowp.caffe2.offloading.merging import merge_float_inputs
-from fakelowp.caffe2.offloading.planning import Plan
+from fakelowp.caffe2.offloading.planning import Offloading
 from fakelowp.caffe2.running import enforcing
 from fakelowp.deadlines import outside_deadline
 from fakelowp.errors import Error, unknown
@@ -19,12 +19,12 @@ from fakelowp.frontends.caffe2.nets import final_results
 from fakelowp.frontends.caffe2.operators import check, results
 from fakelowp.frontends.caffe2.reading import as_net
 from fakelowp.frontends.caffe2.schema import NetDef, OperatorDef
-from fakelowp.frontends.caffe2.steps import Step, free_inputs, single_assignment
+from fakelowp.frontends.caffe2.steps import NetStep, free_inputs, single_assignment
 
 __all__ = ["onnxifi_caffe2_net"]
 
 
-@outside_deadline()
+@outside_deadline
 @enforcing()
 @default_flags
 def onnxifi_caffe2_net(
@@ -71,7 +71,7 @@ def onnxifi_caffe2_net(
         passes["merged_inputs"] = steps
 
     wanted = [latest.get(name, name) for name in outputs]
-    plan = Plan(steps, wanted, present, hints, weights, (batch, sequence))
+    plan = Offloading(steps, wanted, present, hints, weights, (batch, sequence))
     backend = chosen_backend()
     parts = plan.split(backend, blocked)
     settings = {
@@ -98,8 +98,8 @@ def onnxifi_caffe2_net(
     return result
 
 
-def _as_written(steps: list[Step]) -> list[Step]:
-    return [Step(step.op, step.position, tuple(step.op.input), tuple(step.op.output)) for step in steps]
+def _as_written(steps: list[NetStep]) -> list[NetStep]:
+    return [NetStep(step.op, step.position, tuple(step.op.input), tuple(step.op.output)) for step in steps]
 
 
 def _restore_name(ops: list[OperatorDef], last: str, name: str) -> None:
@@ -112,14 +112,14 @@ def _restore_name(ops: list[OperatorDef], last: str, name: str) -> None:
         blobs[:] = [name if blob == last else blob for blob in blobs]
 
 
-def _numbered(step: Step) -> OperatorDef:
+def _numbered(step: NetStep) -> OperatorDef:
     op = step.renamed()
     if "net_pos" not in Arguments(op):
         op.arg.append(make_argument("net_pos", step.position))
     return op
 
 
-def _offloaded(plan: Plan, steps: tuple[Step, ...], settings: dict[str, Any]) -> OperatorDef:
+def _offloaded(plan: Offloading, steps: tuple[NetStep, ...], settings: dict[str, Any]) -> OperatorDef:
     reads = sorted(free_inputs(steps))
     inputs = [name for name in reads if name not in plan.weights]
     weights = [name for name in reads if name in plan.weights]

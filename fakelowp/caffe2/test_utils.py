@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fakelowp.backends.protocol import abilities_of
 from fakelowp.caffe2.offloading.operator import OnnxifiOperator
 from fakelowp.deadlines import hypothesis_context
 from fakelowp.dumps import dump_root, new_folder
@@ -86,7 +87,7 @@ def _keep_last_run(folder: Path) -> None:
     model, inputs, backend = folder / "model.onnx", folder / "inputs.npz", run.backend.name
     write_file(model, run.graph.to_onnx().SerializeToString())
     write_tensors(inputs, run.feeds)
-    if profile := getattr(run.backend, "profile", None):
+    if profile := abilities_of(run.backend).profile:
         write_file(folder / "profile.toml", profile.to_toml())
     command = ["fakelowp", "check", str(model), "--inputs", str(inputs), "--backend", backend]
     print(

@@ -1,21 +1,23 @@
 """Runs a case on two backends, judges it, finds where it goes wrong, and records it."""
 
-from fakelowp.checking.api import check, run
+from fakelowp.checking.api import check
+from fakelowp.checking.compiled_model import compile, run
 from fakelowp.checking.defaults import baseline_for, choose_criterion
-from fakelowp.checking.drawing import draw_feeds
-from fakelowp.checking.examining import examine
-from fakelowp.checking.finding import Finding, Verdict
-from fakelowp.checking.localising import localise
-from fakelowp.checking.recording import make_dump
+from fakelowp.checking.failure_dump import make_dump
+from fakelowp.checking.first_fault import localise
+from fakelowp.checking.programs import require_support, with_fallback
+from fakelowp.checking.random_feeds import draw_feeds
 from fakelowp.checking.replaying import replay
-from fakelowp.checking.running import require_support, with_fallback
+from fakelowp.checking.sides import examine
+from fakelowp.checking.verdict import Result, Verdict
 
 __all__ = [
-    "Finding",
+    "Result",
     "Verdict",
     "baseline_for",
     "check",
     "choose_criterion",
+    "compile",
     "draw_feeds",
     "examine",
     "localise",

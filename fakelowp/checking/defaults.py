@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from fakelowp.backends import Backend, load_backend
-from fakelowp.backends.builtin import Reference
+from fakelowp.backends.builtin import ProfileBackend, Reference
 from fakelowp.backends.loading import Spec
-from fakelowp.checking.running import as_backend, primary, profile_of
+from fakelowp.checking.programs import as_backend, primary, profile_of
 from fakelowp.comparison import Criterion, parse_criterion
 from fakelowp.comparison.criteria import BOUND, EXACT
 from fakelowp.errors import Error
@@ -55,7 +55,7 @@ def choose_criterion(given: str | Criterion | None, backend: Any, against: Any) 
 
 def _engine(backend: Backend) -> str:
     backend = primary(backend)
-    return getattr(backend, "kind", None) or Spec.parse(backend.name).name
+    return backend.kind if isinstance(backend, ProfileBackend) else Spec.parse(backend.name).name
 
 
 def _is_stochastic(profile: Profile) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 from fakelowp.backends import Backend, load_backend
 from fakelowp.backends.builtin import PROFILE_BACKENDS
 from fakelowp.backends.loading import is_safe_from_data
-from fakelowp.checking.examining import examine
-from fakelowp.checking.finding import Finding, Verdict
-from fakelowp.checking.running import with_fallback
+from fakelowp.checking.programs import with_fallback
+from fakelowp.checking.sides import examine
+from fakelowp.checking.verdict import Result, Verdict
 from fakelowp.comparison.tensor import same_bits
 from fakelowp.dumps import Dump, Side
 from fakelowp.errors import Error
@@ -28,7 +28,7 @@ _ISOLATION = re.compile(r",(?:isolate|timeout)=[\w.+-]+")
 
 def replay(
     dump: Dump, backend: Any = None, against: Any = None, criterion: str | None = None, fallback: Any = None
-) -> Finding:
+) -> Result:
     """Whatever is given replaces what was recorded."""
     if unloaded := [node for node in dump.graph.nodes if node.domain and not is_registered(node)]:
         raise Error(f"{unloaded[0]} is a custom operator, and a dump never loads a library{_libraries(dump)}")
@@ -45,7 +45,7 @@ def replay(
     return replace(finding, notes=(_relation(finding, dump), *finding.notes))
 
 
-def reproduced(finding: Finding, dump: Dump) -> bool:
+def reproduced(finding: Result, dump: Dump) -> bool:
     """Whether the verdict and every bit of both sides' outputs are as recorded."""
     return finding.verdict == dump.verdict and all(
         (now or {}).keys() == (then or {}).keys()
@@ -57,7 +57,7 @@ def reproduced(finding: Finding, dump: Dump) -> bool:
     )
 
 
-def _relation(finding: Finding, dump: Dump) -> str:
+def _relation(finding: Result, dump: Dump) -> str:
     if reproduced(finding, dump):
         return "Reproduced" + (", bit for bit as recorded." if finding.comparison is not None else ".")
     if finding.verdict == dump.verdict:

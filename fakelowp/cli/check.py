@@ -38,10 +38,10 @@ def command(
     """
     from fakelowp.checking import draw_feeds, localise, make_dump
     from fakelowp.checking.api import examine_model, require_decided
-    from fakelowp.checking.drawing import draw_tensors
+    from fakelowp.checking.decision import needing_numbers
+    from fakelowp.checking.failure_dump import save
     from fakelowp.checking.gradients import float_outputs
-    from fakelowp.checking.judging import needing_numbers
-    from fakelowp.checking.recording import save
+    from fakelowp.checking.random_feeds import draw_tensors
     from fakelowp.frontends import load_model
 
     graph, feeds = load_model(model, inputs, init_net)

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import click
 
 from fakelowp.errors import Error
-from fakelowp.escaping import visible
-from fakelowp.strict_json import to_json
+from fakelowp.printing import to_json, visible
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -37,7 +37,7 @@ def command(dump: Path, seconds: int, out: Path | None, as_json: bool) -> None:
 
     It needs no device. The exit status is 0 if a change was found, and 1 if none was.
     """
-    from fakelowp.checking.diagnosis import explain_dump
+    from fakelowp.checking.explanation import explain_dump
     from fakelowp.dumps import dump_folder, read_dump
 
     recorded = read_dump(dump)
@@ -61,7 +61,7 @@ def command(dump: Path, seconds: int, out: Path | None, as_json: bool) -> None:
 def _tell_apart(
     dump: "Dump", found: "Explanation", out: Path | None, home: Path, seconds: float, lines: list[str]
 ) -> dict[str, Any] | None:
-    from fakelowp.checking.diagnosis import graph_to_explain
+    from fakelowp.checking.explanation import graph_to_explain
     from fakelowp.explaining.telling_apart import tell_apart
 
     distinction = tell_apart(graph_to_explain(dump), dump.feeds, found.profiles, found.base, seconds)

@@ -7,14 +7,14 @@ import click
 from fakelowp.backends import load_backend
 from fakelowp.cli.common import PATH, finish, print_json, refuse_overwriting
 from fakelowp.cli.scan import sample_options
-from fakelowp.escaping import one_line
 from fakelowp.files import write_file
 from fakelowp.frontends import is_caffe2
-from fakelowp.graph.coverage import list_by_operator
+from fakelowp.frontends.loading import load_samples
+from fakelowp.graph.nodes import list_by_operator
+from fakelowp.printing import one_line
 from fakelowp.profiles import load_profile
-from fakelowp.scanning.findings import describe_error
 from fakelowp.scanning.fixing import Fix, fix
-from fakelowp.scanning.samples import load_samples
+from fakelowp.scanning.measures import describe_error
 from fakelowp.scanning.writing import describe_changes, write_checked
 
 

@@ -38,20 +38,25 @@ def _print_operators(rows: list[dict[str, Any]]) -> None:
         ("swept", "Operators and nets that sweep takes"),
         ("model", "Further operators that a model may have"),
         ("custom", "Custom operators"),
+        (1, "Operators with only one implementation, which the reference and the emulator share"),
     ):
-        if names := [row["name"] for row in rows if row["kind"] == kind]:
+        if names := [row["name"] for row in rows if kind in (row["kind"], row["implementations"])]:
             click.echo(f"{title}\n{textwrap.indent(textwrap.fill(' '.join(names), 100), '  ')}\n")
 
 
 def _operators() -> list[dict[str, Any]]:
-    from fakelowp.graph.coverage import BUILT_IN
     from fakelowp.graph.custom import CUSTOM_OPERATORS
-    from fakelowp.library.operator import Operator
+    from fakelowp.library.operator import LibraryOperator
+    from fakelowp.records import OPERATORS, Trait
     from fakelowp.strategies import operators
 
-    kinds = dict.fromkeys(BUILT_IN, "model") | dict.fromkeys(operators(), "swept")
-    kinds |= {name: "custom" for name, each in CUSTOM_OPERATORS.items() if isinstance(each, Operator)}
-    return [{"name": name, "kind": kinds[name]} for name in sorted(kinds)]
+    kinds = {name: "model" for name, each in OPERATORS.all.items() if Trait.PREPARES not in each.traits}
+    kinds |= dict.fromkeys(operators(), "swept")
+    kinds |= {name: "custom" for name, each in CUSTOM_OPERATORS.items() if isinstance(each, LibraryOperator)}
+    counts = {name: each.implementations for name, each in OPERATORS.all.items()}
+    return [
+        {"name": name, "kind": kinds[name], "implementations": counts.get(name)} for name in sorted(kinds)
+    ]
 
 
 def _profiles() -> list[dict[str, Any]]:

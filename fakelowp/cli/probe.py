@@ -27,7 +27,7 @@ def command(backend: str, output: Path | None, seed: int, as_json: bool) -> None
     from fakelowp.probing.api import investigate, profile_path
 
     path = output and profile_path(output)
-    with common.console(stderr=True).status("MatMul") as status:
+    with common.console(stderr=True).status("Products") as status:
         report = investigate(backend, seed, progress=status.update)
     if path:
         write_file(path, report.to_toml())

@@ -7,7 +7,7 @@ import click
 
 from fakelowp.cli import common
 from fakelowp.errors import BackendFailure
-from fakelowp.escaping import one_line
+from fakelowp.printing import one_line
 
 
 @click.command("run")
@@ -44,9 +44,15 @@ def command(
     write_tensors(output, outputs)
     if as_json:
         types = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in outputs.items()}
-        common.print_json({"output": output, "outputs": types, "placement": outputs.placement})
+        common.print_json(
+            {"output": output, "outputs": types, "placement": outputs.placement, "cast": outputs.cast}
+        )
         return
     for name, array in outputs.items():
         click.echo(f"{one_line(name)}: {array.dtype}{list(array.shape)}")
+    if outputs.cast:
+        from fakelowp.graph.precision import describe_cast
+
+        click.echo(describe_cast(outputs.cast))
     ran = ", ".join(f"{count} on {name}" for name, count in Counter(outputs.placement.values()).items())
     click.echo(f"Nodes: {ran or 'none'}\nWrote {output}")

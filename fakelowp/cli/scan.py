@@ -17,10 +17,10 @@ from fakelowp.cli.common import (
     refuse_overwriting,
 )
 from fakelowp.errors import Error
-from fakelowp.escaping import one_line
 from fakelowp.files import write_file
+from fakelowp.printing import one_line
 from fakelowp.scanning import Finding, Scan, scan
-from fakelowp.scanning.findings import describe_error
+from fakelowp.scanning.measures import describe_error
 from fakelowp.scanning.scanner import TOLERANCE
 
 _SHOWN = 5  # harmful findings on the terminal without --all

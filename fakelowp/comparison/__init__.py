@@ -17,7 +17,7 @@ from fakelowp.profiles.formats import format_of
 __all__ = ["Comparison", "Criterion", "compare", "parse_criterion"]
 
 
-@outside_deadline()
+@outside_deadline
 @default_flags
 def compare(actual: Any, expected: Any, criterion: str = "exact", *, format: str | None = None) -> Comparison:
     """Compares two arrays, or two dicts of them, under `exact`, `ulp:N` or `allclose:RTOL,ATOL`.

@@ -9,9 +9,9 @@ import numpy as np
 
 from fakelowp.comparison import report
 from fakelowp.comparison.criteria import Criterion
-from fakelowp.comparison.tensor import Interval, Source, TensorComparison
-from fakelowp.escaping import one_line
+from fakelowp.comparison.tensor import Allowed, Source, TensorComparison
 from fakelowp.float_flags import default_flags
+from fakelowp.printing import one_line
 
 _TENSORS_IN_DETAIL = 4
 # The figures that say what agreement has shown.
@@ -36,7 +36,7 @@ class Comparison:
         expected: Mapping[str, np.ndarray],
         criterion: Criterion,
         sources: tuple[Source, Source] = (Source(), Source()),
-        intervals: Mapping[str, Interval] | None = None,
+        intervals: Mapping[str, Allowed] | None = None,
     ) -> "Comparison":
         tensors = {
             name: TensorComparison(actual[name], array, criterion, sources, (intervals or {}).get(name))

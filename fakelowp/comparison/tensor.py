@@ -13,7 +13,7 @@ from fakelowp.profiles import Format
 from fakelowp.profiles.formats import FP64, format_of
 
 
-class Interval(Protocol):
+class Allowed(Protocol):
     """What the bound allows for each element, and how an answer fared."""
 
     @property
@@ -71,7 +71,7 @@ class TensorComparison:
     expected: np.ndarray
     criterion: Criterion
     sources: tuple[Source, Source] = (Source(), Source())
-    interval: Interval | None = None  # for `bound`
+    interval: Allowed | None = None  # for `bound`
 
     @cached_property
     @default_flags

@@ -7,8 +7,8 @@ import numpy as np
 
 from fakelowp.backends.loading import is_safe_from_data
 from fakelowp.dumps.record import Dump
-from fakelowp.escaping import one_line
 from fakelowp.graph import Node
+from fakelowp.printing import one_line
 from fakelowp.profiles.formats import format_of
 
 _MOST_NODES = 4

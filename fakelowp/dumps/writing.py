@@ -10,8 +10,8 @@ from fakelowp.dumps.wording import replay_command
 from fakelowp.files import file_sha256
 from fakelowp.frontends.tensor_files import write_tensors
 from fakelowp.graph.export import save_onnx
+from fakelowp.printing import to_json
 from fakelowp.profiles import Profile
-from fakelowp.strict_json import to_json
 
 VERSION = 1
 MANIFEST = "dump.json"

@@ -1,5 +1,5 @@
 """Lowers each operator to named primitives, and runs those on compiled kernels."""
 
-from fakelowp.emulator.engine import EmulatorEngine
+from fakelowp.emulator.replay import ReplayingProgram
 
-__all__ = ["EmulatorEngine"]
+__all__ = ["ReplayingProgram"]

@@ -5,28 +5,22 @@ import numpy as np
 from fakelowp.emulator.steps import Steps
 from fakelowp.emulator.sums import fold, matrix_product
 from fakelowp.emulator.tensors import Tensor, apply, literal
-from fakelowp.graph import Node
-from fakelowp.graph.walk import Call
 from fakelowp.profiles import Arithmetic, Rounding
 from fakelowp.profiles.formats import FP32, MX_BLOCK
 
 _MX_SCALE_EXPONENT = 127
 
 
-def _steps(arithmetic: Arithmetic) -> Steps:
-    return Steps(Call(Node("", (), ()), arithmetic, (), ()))
-
-
 def round_array(x: np.ndarray, rounding: Rounding, seed: int) -> np.ndarray:
-    steps = _steps(Arithmetic(seed=seed))
-    return apply("round", Tensor.of(x), setting=rounding).array(
+    steps = Steps(Arithmetic(seed=seed))
+    return apply("round", Tensor.of(x), setting=rounding).buffer(
         steps.seed() if rounding.mode == "stochastic" else None
     )
 
 
 def round_blocks(x: np.ndarray, element: Rounding, seed: int) -> np.ndarray:
     """OCP microscaling along the last axis. A block with an infinity or a NaN becomes NaN."""
-    s = _steps(Arithmetic(seed=seed)).in_float64
+    s = Steps(Arithmetic(seed=seed)).in_float64
     *outer, count = x.shape
     block_count = -(-count // MX_BLOCK)
     padded = np.pad(x, [*((0, 0) for _ in outer), (0, -count % MX_BLOCK)])
@@ -45,6 +39,6 @@ def multiply_matrices(
     a: np.ndarray, b: np.ndarray, c: np.ndarray | None, arithmetic: Arithmetic
 ) -> np.ndarray:
     """MatMul's accumulators, starting from `c`, which has the result's shape."""
-    s = _steps(arithmetic)
+    s = Steps(arithmetic)
     start = None if c is None else Tensor.of(c)
     return matrix_product(s, s.input(Tensor.of(a)), s.input(Tensor.of(b)), start).array()

@@ -1,53 +1,57 @@
-"""The emulator as an engine for graph/walk.py."""
+"""The emulator as an engine: its values are lazy tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from fakelowp.emulator.lowering import LOWERINGS
-from fakelowp.emulator.steps import Steps
-from fakelowp.emulator.tensors import Tensor
+from fakelowp.emulator.steps import Steps, lowers
+from fakelowp.emulator.tensors import Tensor, on_host
 from fakelowp.errors import Error, Unsupported
-from fakelowp.graph.walk import Call
+from fakelowp.graph.execution import Engine, Observer
+from fakelowp.graph.plan import Step
 from fakelowp.profiles import Rounding
-from fakelowp.profiles.formats import format_of
+from fakelowp.records import Trait
 
 # A result that needs one of these is not fused into its reader, which may broadcast it.
 _COSTLY = ("libm", "divide", "square_root", "look_up")
 
 
-class EmulatorEngine:
-    def wrap(self, array: np.ndarray, constant: bool) -> Tensor:
+class EmulatorEngine(Engine[Tensor]):
+    def load(self, array: np.ndarray, constant: bool) -> Tensor:
         return Tensor.of(array, constant=constant)
 
-    def unwrap(self, value: Tensor) -> np.ndarray:
+    def array(self, value: Tensor) -> np.ndarray:
         return value.array()
 
     def share(self, value: Tensor) -> Tensor:
         return value if value.memo is not None else value.computed()
 
-    def round(self, value: Tensor, rounding: Rounding, call: Call[Tensor]) -> Tensor:
-        return Steps(call).round(value, rounding)
+    def round(self, value: Tensor, rounding: Rounding, step: Step) -> Tensor:
+        return Steps(step.arithmetic, step.node).round(value, rounding)
 
-    def compute(self, call: Call[Tensor]) -> Sequence[Tensor]:
-        node, steps = call.node, Steps(call)
-        if node.op not in LOWERINGS:
-            raise Unsupported("the emulator does not have this operator")
-        if call.arithmetic.table:
-            if len(call.inputs) != 1 or not call.inputs[0]:
+    def exactly(self, step: Step, inputs: Sequence[Any]) -> Sequence[Tensor]:
+        if step.node.has(Trait.READS_SHAPE):
+            results = step.operator.exactly([np.broadcast_to(False, inputs[0].shape)], step.attributes)
+        else:
+            results = on_host(lambda *arrays: step.operator.exactly(arrays, step.attributes), *inputs)
+        return [self.load(each, step.is_constant) for each in results]
+
+    def compute(self, step: Step, inputs: Sequence[Any], observer: Observer | None) -> Sequence[Tensor]:
+        steps = Steps(step.arithmetic, step.node, observer)
+        if step.arithmetic.table:
+            if len(inputs) != 1 or not inputs[0]:
                 raise Error("the profile has a table for it, but a table takes one input")
-            return [steps.look_up(steps.input(call.inputs[0])).computed()]
-        lower, unrounded = LOWERINGS[node.op]
-        inputs = [
-            steps.input(x) if x and position not in unrounded and format_of(x.dtype) else x
-            for position, x in enumerate(call.inputs)
-        ]
-        lowered = lower(steps, *inputs, **node.attributes)
+            return [steps.look_up(steps.input(inputs[0])).computed()]
+        if step.node.op not in lowers.all:
+            raise Unsupported("the emulator does not have this operator")
+        rounded = [steps.round(x, how) if how else x for x, how in zip(inputs, step.reads, strict=True)]
+        lowered = lowers.all[step.node.op](steps, *rounded, **step.attributes)
         results = lowered if isinstance(lowered, tuple) else (lowered,)
-        if all(constant or value is None for constant, value in zip(call.constant, call.inputs, strict=True)):
+        if step.is_constant:
             return [Tensor.of(result.array(), result.rounding, constant=True) for result in results]
         if _is_costly(results[0]):
-            results[0].array()
+            results[0].computed()
         return results
 
 

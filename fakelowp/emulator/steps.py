@@ -2,32 +2,41 @@
 
 import itertools
 import zlib
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from fakelowp.emulator.tensors import ZERO, Tensor, apply, rounded, table_of
-from fakelowp.graph.walk import Call
-from fakelowp.profiles import Rounding
+from fakelowp.graph import Node
+from fakelowp.graph.execution import Observer
+from fakelowp.profiles import Arithmetic, Rounding
 from fakelowp.profiles.formats import FP64
+from fakelowp.records import Registry
 
 Operand = Tensor | float
+
+# A lowering takes Steps, the inputs by position as the plan reads them, and every attribute by keyword.
+lowers = Registry[Callable[..., Any]]("lowering")
+
+_NO_NODE = Node("", (), ())
 
 
 class Steps:
     """`add`, `mul` and the like are one operation each, rounded as the profile's `steps` knob says."""
 
-    def __init__(self, call: Call[Tensor]) -> None:
-        self.call, self.arithmetic = call, call.arithmetic
+    def __init__(
+        self, arithmetic: Arithmetic, node: Node = _NO_NODE, observer: Observer | None = None
+    ) -> None:
+        self.arithmetic, self.node, self._observer = arithmetic, node, observer
         self._rounding = self.arithmetic.for_steps
         self._then: Rounding | None = None
         self._launches = itertools.count()
 
     def _variant(self, rounding: Rounding, then: Rounding | None = None) -> "Steps":
         variant = object.__new__(Steps)  # copy.copy takes ten times as long
-        variant.call, variant.arithmetic, variant._launches = self.call, self.arithmetic, self._launches
-        variant._rounding, variant._then = rounding, then
+        variant.__dict__.update(self.__dict__, _rounding=rounding, _then=then)
         return variant
 
     @property
@@ -57,12 +66,12 @@ class Steps:
 
     def seed(self) -> int:
         """A fresh stream for stochastic rounding, the same in every run."""
-        stream = zlib.crc32(self.call.node.name.encode(errors="replace")) << 32 | next(self._launches)
+        stream = zlib.crc32(self.node.name.encode(errors="replace")) << 32 | next(self._launches)
         return (self.arithmetic.seed * 0x5851F42D4C957F2D + stream * 0x14057B7EF767814F) % 2**63
 
     def named(self, name: str, tensor: Tensor) -> Tensor:
         """Shows a step to whoever is watching, as `<node>/<name>`."""
-        node, observer = self.call.node, self.call.observer
+        node, observer = self.node, self._observer
         if observer and tensor.pending >= 0:
             observer(node, f"{node.name}/{name}", tensor.array())
         return tensor
@@ -74,7 +83,7 @@ class Steps:
     def _settled(self, tensor: Tensor, rounding: Rounding) -> Tensor:
         """A random result is drawn once, not again in each kernel that reads it."""
         if rounding.mode == "stochastic" and tensor.pending > 0:
-            tensor.array(self.seed())
+            tensor.buffer(self.seed())
         return tensor
 
     def round(self, x: Tensor, rounding: Rounding) -> Tensor:
@@ -153,6 +162,6 @@ class Steps:
 def _number(text: str, rounding: Rounding, seed: int) -> Tensor:
     with np.errstate(over="ignore"):
         value = np.array(float.fromhex(text), np.float64 if rounding.format == FP64 else np.float32)
-    tensor = Tensor.of(rounded(Tensor.of(value), rounding).array(seed), rounding)
+    tensor = Tensor.of(rounded(Tensor.of(value), rounding).buffer(seed), rounding)
     tensor.key = text, rounding, seed
     return tensor

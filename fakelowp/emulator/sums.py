@@ -8,7 +8,6 @@ import numpy as np
 
 from fakelowp.emulator.steps import Steps
 from fakelowp.emulator.tensors import Tensor, apply, placeholder, readable, trace
-from fakelowp.graph.layouts.products import matmul_shapes
 from fakelowp.kernels.folds import Fold, run_fold
 from fakelowp.kernels.packing import Packed, pack
 from fakelowp.kernels.products import Summation, dtype_for, run_product
@@ -29,7 +28,7 @@ def order_of(arithmetic: Arithmetic) -> Order:
 
 def as_operand(x: Tensor, dtype: str) -> np.ndarray:
     """The values, converted if they are stored in another type."""
-    return (x if x.dtype == dtype else apply("round", x, setting=_HOLDING[dtype])).array()
+    return (x if x.dtype == dtype else apply("round", x, setting=_HOLDING[dtype])).buffer()
 
 
 def _packed(right: Tensor, batch_rank: int, dtype: str) -> Packed:
@@ -40,7 +39,7 @@ def _packed(right: Tensor, batch_rank: int, dtype: str) -> Packed:
         element = placeholder(source.dtype)
         value = element if source is right else apply("round", element, setting=right.setting)
         program, _ = trace(apply("round", value, setting=_HOLDING[dtype]))
-        return pack(program, readable(source.array()), batch_rank, dtype)
+        return pack(program, readable(source.buffer()), batch_rank, dtype)
 
     return right.remembered(("packed", batch_rank, dtype), make)
 
@@ -63,7 +62,7 @@ def dot(
     format = formats[0] if formats[0] == formats[1] else FP64 if FP64 in formats else FP32
     sums, dtype = arithmetic.for_sums, dtype_for(format)
     operands = (as_operand(left, dtype), right.ndim - batch_rank - 1, _packed(right, batch_rank, dtype))
-    first = None if start is None else s.round(start, sums).array()
+    first = None if start is None else s.round(start, sums).buffer()
     if arithmetic.alignment_bits:
         settings = (
             arithmetic.block,
@@ -80,13 +79,14 @@ def dot(
 
 def matrix_product(s: Steps, a: Tensor, b: Tensor, start: Tensor | None = None) -> Tensor:
     """The accumulators of numpy.matmul. `start` has the result's shape."""
-    shapes = matmul_shapes(a.shape, b.shape)
-    a, b = a.reshape(shapes.left), b.reshape(shapes.right)
-    batch = shapes.product[:-2] if b.ndim > 2 else ()  # with one right matrix, the left's batch is more rows
-    if batch:
+    batch, rows, columns = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:-1], b.shape[1:][-1:]
+    a, b = a if rows else a.reshape((1, *a.shape)), b if columns else b.reshape((*b.shape, 1))
+    start = start and start.reshape((*batch, a.shape[-2], b.shape[-1]))
+    rank = len(batch) if b.ndim > 2 else 0  # with one right matrix, the left's batch is more rows
+    if rank:
         a = a.computed().moved(np.broadcast_to, (*batch, *a.shape[-2:]))
-        b = b.reshape((1,) * (len(batch) + 2 - b.ndim) + b.shape)
-    return dot(s, a, b, len(batch), start and start.reshape(shapes.product)).reshape(shapes.result)
+        b = b.reshape((1,) * (rank + 2 - b.ndim) + b.shape)
+    return dot(s, a, b, rank, start).reshape((*batch, *rows, *columns))
 
 
 def program_of(body: Body, *inputs: Tensor) -> Program:
@@ -111,7 +111,7 @@ def fold(
 
     `totals` is the rounding that every total has. With `running`, each element becomes the total so far.
     """
-    arrays = [readable(operand.array()) for operand in operands]
+    arrays = [readable(operand.buffer()) for operand in operands]
     wide = totals.format == FP64 if totals else arrays[0].dtype == np.float64
     dtype = np.dtype(np.float64 if wide else np.float32)
     known = totals and replace(totals, subnormals="keep")

@@ -11,6 +11,7 @@ import numpy as np
 
 from fakelowp.kernels.elementwise import TABLE, run_elementwise
 from fakelowp.kernels.programs import ELEMENTS, Instruction, Program, name_of
+from fakelowp.kernels.recording import guarded, repeated
 from fakelowp.profiles import Rounding, Table
 from fakelowp.profiles.formats import FP64, Format, format_of
 
@@ -67,7 +68,12 @@ class Tensor:
             self.memo[what, self.key] = make()
         return self.memo[what, self.key]
 
-    def array(self, seed: int | None = None) -> np.ndarray:
+    def array(self) -> np.ndarray:
+        """The values, for Python to look at. A recording of the run then holds only for these values."""
+        return self.buffer() if self.key is not None else guarded(self.buffer())
+
+    def buffer(self, seed: int | None = None) -> np.ndarray:
+        """Where the values are, for a kernel or `repeated` to read."""
         if self.data is None:
             self.key = self.key if seed is None or self.key is None else (self.key, seed)
             self.data = self.remembered("values", lambda: self._run(seed))
@@ -76,12 +82,12 @@ class Tensor:
 
     def computed(self) -> "Tensor":
         """Runs what is pending now, so that it is not repeated for each element it is broadcast to."""
-        self.array()
+        self.buffer()
         return self
 
     def _run(self, seed: int | None) -> np.ndarray:
         program, leaves = trace(self)
-        arrays = [readable(leaf.array()) for leaf in leaves]
+        arrays = [readable(leaf.buffer()) for leaf in leaves]
         dtypes = tuple(
             TABLE if isinstance(leaf.setting, Table) else name_of(array.dtype)
             for leaf, array in zip(leaves, arrays, strict=True)
@@ -92,9 +98,10 @@ class Tensor:
         """Rearranges the values. A pending rounding stays pending, so it can fuse with what follows."""
         if self.primitive == "round":
             return apply("round", self.operands[0].moved(move, *arguments), setting=self.setting)
-        result = Tensor.of(move(self.array(), *arguments), self.rounding)
-        if self.key is not None:
-            result.key, result.memo = (move, arguments, self.key), self.memo
+        if self.key is None:
+            return Tensor.of(repeated(move, self.buffer(), *arguments), self.rounding)
+        result = Tensor.of(move(self.buffer(), *arguments), self.rounding)
+        result.key, result.memo = (move, arguments, self.key), self.memo
         return result
 
     def reshape(self, shape: Sequence[int]) -> "Tensor":
@@ -105,6 +112,11 @@ class Tensor:
 
     def diagonal(self, offset: int, first: int, second: int) -> "Tensor":
         return self.moved(np.diagonal, offset, first, second)
+
+
+def on_host(function: Callable[..., Any], *tensors: Tensor | None) -> Any:
+    """Calls a pure NumPy function on the tensors' values, in a way that a recording can repeat."""
+    return repeated(function, *(tensor and tensor.buffer() for tensor in tensors))
 
 
 def apply(primitive: str, *operands: Tensor, setting: Any = None) -> Tensor:
@@ -127,7 +139,7 @@ def apply(primitive: str, *operands: Tensor, setting: Any = None) -> Tensor:
     for operand in operands:
         hoistable = operand.memo is not None and not is_constant
         if operand.pending and (hoistable or pending >= _MAX_FUSED) and operand.dtype != bool:
-            operand.array()
+            operand.buffer()
     for operand in operands:
         result.pending += operand.pending
     return result
@@ -187,7 +199,9 @@ def readable(array: np.ndarray) -> np.ndarray:
     """The same values in a type that kernels read."""
     if name_of(array.dtype) in ELEMENTS and array.dtype.isnative:
         return array
-    return array.astype(FLOAT64 if _read_as_float64(array.dtype.newbyteorder("=")) else FLOAT32)
+    return repeated(
+        np.ndarray.astype, array, FLOAT64 if _read_as_float64(array.dtype.newbyteorder("=")) else FLOAT32
+    )
 
 
 def trace(result: Tensor, inputs: Sequence[Tensor] = ()) -> tuple[Program, list[Tensor]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fakelowp.explaining.changes import Changes, applied, label
 from fakelowp.explaining.evidence import Run
 from fakelowp.explaining.patterns import describe
-from fakelowp.explaining.search import Search
+from fakelowp.explaining.search import ChangeSearch
 from fakelowp.explaining.wording import in_words
 from fakelowp.graph import Graph
 from fakelowp.profiles import Profile
@@ -34,7 +34,7 @@ def explain(
     graph: Graph, runs: Sequence[Run], base: Profile, seconds: float, thorough: bool = True
 ) -> Explanation:
     """`runs[0]` is the failing case, and the rest are further runs of the device. `seconds` is CPU time."""
-    search = Search(graph, runs, base, seconds, thorough)
+    search = ChangeSearch(graph, runs, base, seconds, thorough)
     if search.fits(()):
         sentence = f"The emulator gives these outputs under {base.name} as it stands."
         return Explanation(sentence, base, {f"profile={base.name}": base}, tried=1)
@@ -45,7 +45,7 @@ def explain(
     return Explanation(sentence, base, profiles, patterns, search.tried, search.complete)
 
 
-def _matched(matches: list[Changes], search: Search) -> str:
+def _matched(matches: list[Changes], search: ChangeSearch) -> str:
     further = f", here and on {len(search.runs) - 1} further inputs" if len(search.runs) > 1 else ""
     first, *others = matches
     sentence = f"{search.base.name} matches exactly if {in_words(first)} ({label(first)}){further}."
@@ -56,7 +56,7 @@ def _matched(matches: list[Changes], search: Search) -> str:
     return f"{sentence} These fit as well: {listed}{f'; and {unlisted} more' if unlisted > 0 else ''}."
 
 
-def _unmatched(patterns: list[str], search: Search) -> str:
+def _unmatched(patterns: list[str], search: ChangeSearch) -> str:
     if search.complete:
         parts = [f"No change of one or two settings of {search.base.name} gives these outputs."]
         parts.append("That points to a fault in logic, or to arithmetic that is far from this profile.")

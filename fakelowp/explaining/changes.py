@@ -6,27 +6,11 @@ from typing import Any
 
 from fakelowp.errors import Error
 from fakelowp.graph import Graph, Tensors
-from fakelowp.operators import PRODUCTS, REWRITES
-from fakelowp.profiles import KNOBS, Profile, builtin_names, load_builtin
+from fakelowp.profiles import KNOBS, REWRITES, Profile, builtin_names, load_builtin
 from fakelowp.profiles.formats import FORMATS
+from fakelowp.records import OPERATORS
 
 _POWERS = tuple(2**exponent for exponent in range(1, 11))
-_SUMMING = (*PRODUCTS, "Sum", "Mean", "Reduce", "Pool", "Norm", "Softmax", "Resize", "FC")
-
-# A knob that starts with the key matters only to operators whose names contain one of these.
-_REACH = {
-    **dict.fromkeys(("accumulator", "block", "split", "lane", "order", "bias"), _SUMMING),
-    **dict.fromkeys(("alignment_bits", "min_exponent", "kept_bits"), PRODUCTS),
-    **dict.fromkeys(("conv_order", "padding"), ("Conv", "Pool")),
-    **dict.fromkeys(("batch_norm", "layer_norm"), ("Norm",)),
-    "sum": ("Sum", "Mean"),
-    "softmax": ("Softmax", "Attention"),
-    "swish": ("Swish",),
-    "logit": ("Logit",),
-    "maximum": ("Max",),
-    "int8": ("Int8",),
-    "sparse_lengths": ("Sparse",),
-}
 
 # For knobs with too many values to try: the usual ones, then the others that are worth trying.
 _VALUES: dict[str, tuple[Sequence[Any], Sequence[Any]]] = {
@@ -39,6 +23,7 @@ _VALUES: dict[str, tuple[Sequence[Any], Sequence[Any]]] = {
     "min_exponent": ((-1000,), (-133, -132, -126, *range(-24, -13))),
     "kept_bits": ((13, 23), range(7, 23)),
     "seed": ((), ()),
+    "cast": ((), ()),
 }
 
 
@@ -110,8 +95,9 @@ def single_changes(graph: Graph, feeds: Tensors, base: Profile) -> list[Change]:
 
 
 def reaches(knob: str, operators: set[str]) -> bool:
-    parts = next((parts for start, parts in _REACH.items() if knob.startswith(start)), ("",))
-    return any(part in operator for part in parts for operator in operators)
+    """A general knob, which no operator lists, reaches all."""
+    listing = {name for name, operator in OPERATORS.all.items() if knob in operator.knobs}
+    return not listing or not listing.isdisjoint(operators)
 
 
 def _values_of(name: str) -> Iterator[Change]:

@@ -8,10 +8,10 @@ from typing import get_args
 import numpy as np
 
 from fakelowp.graph import Graph, Tensors
-from fakelowp.graph.precision import data_positions
 from fakelowp.profiles import Format
 from fakelowp.profiles.formats import format_of
-from fakelowp.strategies.values import Role, draw_values
+from fakelowp.records import Role, Trait
+from fakelowp.strategies.values import Use, draw_values
 
 _NEARBY = "nearby"  # the failing case, disturbed: where a story that fits it by luck is likeliest to break
 _SCALED = "scaled"  # the failing case, smaller each time, which shows where the fault sets in
@@ -21,26 +21,24 @@ _REGIMES = (
     *("ordinary", "subnormal", _NEARBY, "near_overflow", "ties", _NEARBY),
     *("wide", "cancellation", _NEARBY, "subnormal", "zeros"),
 )
-_ROLES: tuple[Role, ...] = get_args(Role)
+_USES: tuple[Use, ...] = get_args(Use)
 _RUNS_OF_ONE_COMPILATION = 10
-_ALL_DATA = ("Pow", "BatchNormalization")
 
 
 def _varied(graph: Graph, tensors: Mapping[str, np.ndarray]) -> Tensors:
     """Those of the tensors that may have any value. Indices, sizes and scales may not."""
-    fixed, quantized = set[str](), set[str]()
+    fixed, quantised = set[str](), set[str]()
     for node in graph.nodes:
-        if node.op.startswith("Int8"):
-            quantized.add(node.inputs[0])
-        if node.op not in _ALL_DATA:
-            free = [] if node.op == "Range" else [0, *data_positions(node)]
-            fixed.update(name for position, name in enumerate(node.inputs) if position not in free)
+        if node.has(Trait.QUANTISED):
+            quantised.add(node.inputs[0])
+        is_range = node.has(Trait.FLOAT_SHAPE) and node.has(Trait.MOVES)
+        fixed.update(node.inputs if is_range else node.inputs_as(Role.INDEX))
     return {
         name: array
         for name, array in tensors.items()
         if array.size
         and name not in fixed
-        and (format_of(array.dtype) or (name in quantized and array.dtype == np.uint8))
+        and (format_of(array.dtype) or (name in quantised and array.dtype == np.uint8))
     }
 
 
@@ -76,12 +74,12 @@ def with_constants(graph: Graph, tensors: Mapping[str, np.ndarray]) -> Graph:
 def _drawn(
     originals: Tensors, rng: np.random.Generator, regime: str, format: Format, leading: str
 ) -> Tensors:
-    roles = {name: _ROLES[0 if name == leading else rng.integers(1, len(_ROLES))] for name in originals}
+    roles = {name: _USES[0 if name == leading else rng.integers(1, len(_USES))] for name in originals}
     return {name: _like(array, rng, regime, format, roles[name]) for name, array in originals.items()}
 
 
 def _like(
-    original: np.ndarray, rng: np.random.Generator, regime: str, format: Format, role: Role
+    original: np.ndarray, rng: np.random.Generator, regime: str, format: Format, role: Use
 ) -> np.ndarray:
     if original.dtype == np.uint8:
         return np.asarray(rng.integers(256, size=original.shape), np.uint8)

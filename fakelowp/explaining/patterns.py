@@ -7,8 +7,8 @@ import numpy as np
 
 from fakelowp.comparison.tensor import as_float64, identical
 from fakelowp.comparison.ulps import steps_between
-from fakelowp.escaping import one_line
 from fakelowp.explaining.evidence import Program, Run
+from fakelowp.printing import one_line
 from fakelowp.profiles import Format
 from fakelowp.profiles.formats import format_of
 

@@ -19,7 +19,7 @@ _ROUNDS_OF_SINGLES = 2
 _EXTRA_SECONDS_FOR_SINGLES = 30
 
 
-class Search:
+class ChangeSearch:
     """`runs[0]` is the failing case. A match must reproduce every run.
 
     Unless it is `thorough`, it tries only the pairs in which one change helps by itself.

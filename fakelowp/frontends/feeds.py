@@ -11,7 +11,7 @@ import numpy as np
 from fakelowp.errors import Error, unknown
 from fakelowp.frontends.tensor_files import UNNAMED, plain_array, read_tensors
 from fakelowp.graph import Graph, Tensors, TensorType
-from fakelowp.graph.limits import checked_shape
+from fakelowp.graph.shapes import checked_shape
 from fakelowp.profiles.formats import format_of
 
 
@@ -21,7 +21,7 @@ def is_torch(value: object, kind: str) -> bool:
     return bool(torch) and isinstance(value, torch.Tensor if kind == "Tensor" else torch.nn.Module)  # type: ignore[union-attr]
 
 
-def is_quantized(value: object) -> bool:
+def is_quantised(value: object) -> bool:
     """Whether it is Caffe2's Int8Tensor, ours or the real one."""
     return hasattr(value, "zero_point")
 
@@ -43,8 +43,8 @@ def by_name(feeds: Any) -> dict[str, Any]:
         return read_tensors(feeds)
     if isinstance(feeds, Mapping):
         return dict(feeds)
-    is_several = (isinstance(feeds, tuple) and not is_quantized(feeds)) or (
-        isinstance(feeds, list) and all(getattr(each, "ndim", 0) or is_quantized(each) for each in feeds)
+    is_several = (isinstance(feeds, tuple) and not is_quantised(feeds)) or (
+        isinstance(feeds, list) and all(getattr(each, "ndim", 0) or is_quantised(each) for each in feeds)
     )
     return {UNNAMED.format(position): each for position, each in enumerate(feeds if is_several else [feeds])}
 

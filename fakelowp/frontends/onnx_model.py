@@ -15,10 +15,10 @@ from fakelowp.frontends.onnx_tensors import TensorReader, dtype_of
 from fakelowp.frontends.onnx_upgrades import Upgrade
 from fakelowp.frontends.validation import check_signature, in_topological_order, with_unique_names
 from fakelowp.graph import Graph, Node, Tensors, TensorType
-from fakelowp.graph.coverage import is_built_in, list_by_operator
 from fakelowp.graph.export import MIXED_KEY, OPSET_KEY, PRODUCER
-from fakelowp.graph.limits import checked_shape
+from fakelowp.graph.nodes import list_by_operator
 from fakelowp.graph.schemas import NEWEST_OPSET, tensor_type
+from fakelowp.graph.shapes import checked_shape
 from fakelowp.profiles import load_builtin
 
 MAX_MODEL_BYTES = 2**31  # protobuf's own limit; larger models keep their weights in external data
@@ -111,7 +111,7 @@ def _refuse_subgraphs(nodes: Sequence[Node]) -> None:
     opaque = {node for node in nodes if any(value is OPAQUE for value in node.attributes.values())}
     if opaque:
         lacking = [
-            node for node in nodes if node in opaque or not (is_built_in(node) or node.op == "Constant")
+            node for node in nodes if node in opaque or not (node.is_built_in or node.op == "Constant")
         ]
         raise Unsupported(
             f"control flow and sparse constants cannot run, even in fp32. "

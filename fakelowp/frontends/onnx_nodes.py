@@ -12,7 +12,7 @@ from fakelowp.errors import Error
 from fakelowp.frontends.onnx_tensors import TensorReader
 from fakelowp.graph import Node
 from fakelowp.graph.export import MODULE_KEY, PINNED_KEY
-from fakelowp.operators import OWN_DOMAIN
+from fakelowp.graph.schemas import OWN_DOMAIN
 
 MAX_NODES = 1_000_000
 MAX_CALL_DEPTH = 64

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from fakelowp.errors import Error, Unsupported
-from fakelowp.graph.limits import checked_shape
+from fakelowp.graph.shapes import checked_shape
 
 # Tensors may share bytes of a data file, but not so often that a small file fills memory.
 _MAX_READS_OF_A_FILE = 4

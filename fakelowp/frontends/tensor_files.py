@@ -19,7 +19,7 @@ from numpy.lib import format as npy
 from fakelowp.errors import Error
 from fakelowp.files import read_bytes, refuse_lfs_pointer, replacing, write_file
 from fakelowp.graph import Tensors
-from fakelowp.graph.limits import checked_shape
+from fakelowp.graph.shapes import checked_shape
 
 MAX_FILE_BYTES = 16 * 2**30
 # An archive may unpack to this much, or to MAX_EXPANSION times its own size if that is more.

@@ -1,5 +1,6 @@
-"""The one graph representation, and what can be done to it without arithmetic on floats."""
+"""The graph, the plan that a profile makes of it, and the one loop that runs a plan. No arithmetic."""
 
-from fakelowp.graph.model import Graph, Node, Tensors, TensorType
+from fakelowp.graph.model import Graph
+from fakelowp.graph.nodes import Node, Tensors, TensorType
 
 __all__ = ["Graph", "Node", "TensorType", "Tensors"]

@@ -1,15 +1,13 @@
 """What users' libraries have registered. A node in a domain other than "" names one of these by its op."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from fakelowp.errors import Error, Unsupported
-from fakelowp.graph.model import Graph, Node, TensorType
-from fakelowp.graph.precision import is_mixed
+from fakelowp.graph.nodes import Fragment, Node, TensorType
 
 DOMAIN = "custom"
 
@@ -24,7 +22,7 @@ class CustomOperator(Protocol):
     def instantiate(self, node: Node) -> Forward:
         """A function for one node of one compiled graph. It keeps its state between calls."""
 
-    def baseline_nodes(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+    def baseline_of(self, node: Node, types: Mapping[str, TensorType]) -> Fragment | None:
         """Built-in nodes that compute the same, if it names any."""
 
 
@@ -53,24 +51,3 @@ def infer_custom(node: Node, types: Types) -> Sequence[TensorType]:
     except Error:
         known = ()
     return [*known, *[TensorType()] * len(node.outputs)][: len(node.outputs)]
-
-
-def with_baselines(graph: Graph) -> Graph:
-    """The graph with each custom node replaced by its baseline; the same object if none has one."""
-    baselines = {
-        node: found
-        for node in graph.nodes
-        if node.domain
-        and is_registered(node)
-        and (found := CUSTOM_OPERATORS[node.op].baseline_nodes(node, graph)) is not None
-    }
-    if not baselines:
-        return graph
-    nodes: list[Node] = []
-    constants = dict(graph.constants)
-    for node in (each for given in graph.nodes for each in baselines.get(given, [given])):
-        if node.op == "Constant" and not node.domain:
-            constants[node.outputs[0]] = node.attributes["value"]
-        else:
-            nodes.append(node)
-    return replace(graph, nodes=tuple(nodes), constants=constants, mixed=is_mixed(graph))

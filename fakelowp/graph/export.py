@@ -1,5 +1,7 @@
 """A graph as an ONNX model, from which frontends.onnx_model reads the same graph back."""
 
+from __future__ import annotations
+
 import math
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -7,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -15,29 +17,29 @@ from onnx import helper
 
 from fakelowp import __version__
 from fakelowp.files import replacing, write_file
-from fakelowp.graph.model import Graph, Node, TensorType
+from fakelowp.graph.nodes import Node, TensorType
 from fakelowp.graph.schemas import (
+    LOWEST_OPSET,
     NEWEST_OPSET,
     attribute_types,
-    is_own,
     node_proto,
     schema_of,
     tensor_proto,
     type_proto,
 )
+from fakelowp.records import Trait
+
+if TYPE_CHECKING:  # a graph exports itself through this module
+    from fakelowp.graph.model import Graph
 
 PRODUCER = "fakelowp"
 PINNED_KEY, MODULE_KEY, MIXED_KEY = "fakelowp.pinned", "fakelowp.module", "fakelowp.mixed"
 OPSET_KEY = "fakelowp.opset"
 
-# From this opset on, operators only gain inputs, attributes and types. Runtimes lag behind the newest.
-LOWEST_OPSET = 18
 _METADATA_IR_VERSION = 10
 MAX_INLINE_BYTES = 2**31 - 2**27  # a protobuf ends at 2 GiB
 _INLINE_ELEMENTS = 1024  # shape inference reads the values of small tensors
 _PAGE = 4096  # a runtime can map weights that start on a page
-_REDEFINED = {"GroupNormalization": 21, "GridSample": 20, "DFT": 20}
-_NEW_WORDS = {("Pad", "wrap"): 19, ("Resize", "half_pixel_symmetric"): 19}
 
 
 def admits(op: str, opset: int, attributes: frozenset[str], dtypes: tuple[np.dtype | None, ...]) -> bool:
@@ -59,7 +61,7 @@ def _type_name(dtype: np.dtype) -> str:
 
 @cache
 def _lowest_opset(op: str, attributes: frozenset[str], dtypes: tuple[np.dtype | None, ...]) -> int:
-    opsets = range(_REDEFINED.get(op, LOWEST_OPSET), NEWEST_OPSET + 1)
+    opsets = range(LOWEST_OPSET, NEWEST_OPSET + 1)
     choices = (
         opset
         for known in (dtypes, (None,) * len(dtypes))
@@ -70,14 +72,14 @@ def _lowest_opset(op: str, attributes: frozenset[str], dtypes: tuple[np.dtype | 
 
 
 def _opset_for(node: Node, graph: Graph) -> int:
-    if node.domain or is_own(node):
+    if node.domain or node.has(Trait.OWN):
         return LOWEST_OPSET
     given = {name: value for name, value in node.attributes.items() if value is not None}
     dtypes = tuple(graph.types.get(name, TensorType()).dtype for name in node.inputs)
     needs = [_lowest_opset(node.op, frozenset(given), dtypes)]
-    needs += [_NEW_WORDS.get((node.op, value), 0) for value in given.values() if isinstance(value, str)]
-    if node.op == "Cast":  # it writes the types that it reads
-        needs.append(_lowest_opset("Cast", frozenset(), (graph.types[node.outputs[0]].dtype,)))
+    needs += [node.operator.since.get(word, 0) for word in ("", *given.values()) if isinstance(word, str)]
+    if node.has(Trait.CASTS) and node.operator.makes:  # it writes the types that it reads
+        needs.append(_lowest_opset(node.op, frozenset(), (graph.types[node.outputs[0]].dtype,)))
     return max(needs)
 
 

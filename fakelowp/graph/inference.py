@@ -14,13 +14,10 @@ import onnx
 
 from fakelowp.errors import Error
 from fakelowp.graph.custom import infer_custom
-from fakelowp.graph.layouts.resize import scaled_size
-from fakelowp.graph.model import Graph, Node, TensorType
-from fakelowp.graph.movement import INTEGER_OPERATORS, MOVES, PREDICATES
-from fakelowp.graph.own_types import own_output_types
-from fakelowp.graph.precision import data_positions, made_dtype
-from fakelowp.graph.schemas import is_own, node_proto, schema_of, tensor_proto, tensor_type, type_proto
+from fakelowp.graph.nodes import Node, TensorType
+from fakelowp.graph.schemas import node_proto, schema_of, tensor_proto, tensor_type, type_proto
 from fakelowp.profiles.formats import format_of
+from fakelowp.records import Role, Trait
 
 _SMALL = 64  # elements: enough for any shape, pads or list of axes
 _UNKNOWN = TensorType()
@@ -42,11 +39,18 @@ def _is_small(type: TensorType) -> bool:
 class Inference:
     """Takes nodes in order. What cannot be inferred, or is invalid, gets an unknown type."""
 
-    def __init__(self, inputs: Mapping[str, TensorType], constants: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self,
+        inputs: Mapping[str, TensorType],
+        constants: Mapping[str, np.ndarray],
+        nodes: Sequence[Node] = (),
+    ) -> None:
         self.types = dict(inputs)
         self.values: dict[str, np.ndarray] = {}
         for name, array in constants.items():
             self.add_constant(name, array)
+        for node in nodes:
+            self.add_node(node)
 
     def add_constant(self, name: str, array: np.ndarray) -> None:
         self.types[name] = TensorType.of(array)
@@ -72,60 +76,74 @@ class Inference:
     def _output_types(self, node: Node, inputs: list[TensorType | None]) -> Sequence[TensorType]:
         if node.domain:
             return infer_custom(node, inputs)
-        if is_own(node):
-            return own_output_types(node, inputs)
+        if node.has(Trait.OWN):
+            return _own_types(node, inputs)
+        if node.subgraphs:
+            return _common_types(node, inputs)
         schema = schema_of(node.op)
         if not schema or any(type and type.dtype is None for type in inputs):
-            return [TensorType(made_dtype(node))]
+            return [TensorType(node.made_dtype)]
         known = _with_one_float_type(node, {name: self.types[name] for name in node.inputs if name})
         values = {
             name: tensor_proto(self.values[name].astype(type.dtype, copy=False))
             for name, type in known.items()
             if name in self.values
         }
-        if node.op == "Resize" and (scales := "".join(node.inputs[2:3])) in values:
-            # ONNX multiplies sizes by scales in float64, and the engines in fp32.
-            values[scales] = tensor_proto(_as_float64_needs(self.values[scales], known[node.inputs[0]], node))
         protos = {name: type_proto(type) for name, type in known.items()}
         found = onnx.shape_inference.infer_node_outputs(schema, node_proto(node), protos, values)
-        return [tensor_type(found[name]) if name in found else _UNKNOWN for name in node.outputs]
+        types = [tensor_type(found[name]) if name in found else _UNKNOWN for name in node.outputs]
+        if (rule := node.operator.shapes) and inputs[0]:
+            for at, shape in enumerate(
+                rule(inputs[0].shape, *map(self.values.get, node.inputs[1:]), **node.settings)
+            ):
+                types[at] = replace(types[at], shape=shape)
+        return types
 
     def _evaluate(self, node: Node, inputs: list[TensorType | None]) -> Sequence[np.ndarray]:
-        if node.op in ("Shape", "Size") and inputs[0] and (shape := static_shape(inputs[0])) is not None:
-            return [MOVES[node.op](np.broadcast_to(False, shape), **node.attributes)]
-        if node.op in ("Cast", "CastLike") and node.inputs[0] in self.values:
+        operator = node.operator
+        if node.has(Trait.CASTS) and node.inputs[0] in self.values:
             return [self.values[node.inputs[0]].astype(self.types[node.outputs[0]].dtype)]
-        if not all(name in self.values for name in node.inputs if name):
+        arrays = [self.values.get(name) for name in node.inputs]
+        if node.has(Trait.READS_SHAPE) and inputs[0] and (shape := static_shape(inputs[0])) is not None:
+            arrays = [np.broadcast_to(False, shape)]
+        elif not all(name in self.values for name in node.inputs if name):
             return []
-        arrays = [self.values.get(name) if name else None for name in node.inputs]
-        function = MOVES.get(node.op)
-        if not function and not any(array is not None and format_of(array.dtype) for array in arrays):
-            function = PREDICATES.get(node.op) or INTEGER_OPERATORS.get(node.op)
-        results = function(*arrays, **node.attributes) if function else ()
-        return [*map(np.asarray, results if isinstance(results, tuple | list) else [results])]
+        rounds = not node.has(Trait.MOVES) and any(
+            format_of(each.dtype) for each in arrays if each is not None
+        )
+        return [] if rounds or not operator.exact else operator.exactly(arrays, node.settings)
 
 
-def _as_float64_needs(scales: np.ndarray, x: TensorType, node: Node) -> np.ndarray:
-    axes = node.attributes.get("axes") or range(scales.size)
-    sizes = [x.shape[axis] if x.shape else None for axis in axes]
-    short = [
-        isinstance(size, int) and int(size * scale) < scaled_size(size, scale)
-        for size, scale in zip(sizes, scales.tolist(), strict=True)
+def _own_types(node: Node, inputs: list[TensorType | None]) -> list[TensorType]:
+    operator, shapes = node.operator, [each.shape if each else None for each in inputs]
+    data = (format_of((inputs[position] or _UNKNOWN).dtype) for position in node.positions_of(Role.DATA))
+    real = next((format.dtype for format in data if format), np.dtype(np.float32))
+    return [
+        TensorType(real if (kind := operator.result(position)) == "float" else np.dtype(kind), shape)
+        for position, shape in enumerate(
+            operator.shapes(*shapes, **node.settings) if operator.shapes else shapes[:1]
+        )
     ]
-    return np.where(short, np.nextafter(scales, np.inf), scales)
+
+
+def _common_types(node: Node, inputs: list[TensorType | None]) -> list[TensorType]:
+    """What the results of all the subgraphs agree on."""
+    results = []
+    for subgraph in node.subgraphs.values():
+        given = {
+            name: type or _UNKNOWN for name, type in zip([*subgraph.inputs][::-1], inputs[::-1], strict=False)
+        }
+        types = Inference(given, subgraph.constants, subgraph.nodes).types
+        results.append([types[name] for name in subgraph.outputs])
+    return [
+        first if {*others} <= {first} else TensorType(first.dtype)
+        for first, *others in zip(*results, strict=True)
+    ]
 
 
 def _with_one_float_type(node: Node, types: dict[str, TensorType]) -> dict[str, TensorType]:
     """ONNX refuses an Add of fp16 and fp32, which the engines compute in the type of the first."""
-    if node.op == "CastLike":
+    if node.has(Trait.CASTS):
         return types
-    names = [node.inputs[position] for position in data_positions(node)]
-    floats = [name for name in names if name and format_of(types[name].dtype)]
+    floats = [name for name in node.inputs_as(Role.DATA) if format_of(types[name].dtype)]
     return types | {name: replace(types[name], dtype=types[floats[0]].dtype) for name in floats[1:]}
-
-
-def infer_types(graph: Graph) -> dict[str, TensorType]:
-    inference = Inference(graph.inputs, graph.constants)
-    for node in graph.nodes:
-        inference.add_node(node)
-    return inference.types

@@ -12,46 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fakelowp.graph.nodes import Node, TensorType
+
 if TYPE_CHECKING:
     import onnx
-
-Tensors = dict[str, np.ndarray]
-
-
-@dataclass(frozen=True)
-class TensorType:
-    """A dimension is a size, a symbol, or None if unknown; so is a whole shape or dtype."""
-
-    dtype: np.dtype | None = None
-    shape: tuple[int | str | None, ...] | None = None
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> "TensorType":
-        return cls(array.dtype, array.shape)
-
-
-@dataclass(frozen=True, eq=False)
-class Node:
-    """One operator call. An omitted optional input or output is "".
-
-    Attributes are Python numbers, strings, tuples of those, or arrays.
-    """
-
-    op: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: Mapping[str, Any] = field(default_factory=dict)
-    name: str = ""  # the user's name for it; its first output if there is none
-    domain: str = ""  # "" for ONNX's operators and ours
-    pinned: str = ""  # a built-in profile with knobs, which this node follows on every profile
-    module: str = ""  # the path of the torch module that it came from
-
-    def __post_init__(self) -> None:
-        if not self.name:
-            object.__setattr__(self, "name", next(filter(None, self.outputs), self.op))
-
-    def __str__(self) -> str:
-        return f"{self.op} {self.name!r}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,11 +54,11 @@ class Graph:
     @cached_property
     def types(self) -> Mapping[str, TensorType]:
         """The type of every tensor, as far as it can be inferred."""
-        from fakelowp.graph.inference import infer_types
+        from fakelowp.graph.inference import Inference  # which takes a while to import onnx
 
-        return infer_types(self)
+        return Inference(self.inputs, self.constants, self.nodes).types
 
-    def bound_to(self, feeds: Mapping[str, np.ndarray]) -> "Graph":
+    def bound_to(self, feeds: Mapping[str, np.ndarray | TensorType]) -> "Graph":
         """This graph with the feeds' shapes, and with their dtypes where it declares none."""
         inputs = {
             name: TensorType(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Generic, Protocol, TypeVar
 
-from fakelowp.graph.model import Graph, Node, TensorType
+from fakelowp.graph.model import Graph
+from fakelowp.graph.nodes import Node, TensorType
 from fakelowp.graph.precision import is_mixed
 
 

@@ -1,46 +1,17 @@
-"""Which float type a graph declares for each node."""
+"""Which float types a graph declares, and whether they stand under a profile."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fakelowp.graph.model import Graph, Node
+from fakelowp.graph.model import Graph
+from fakelowp.graph.nodes import Node
+from fakelowp.profiles import Arithmetic, Profile
 from fakelowp.profiles.formats import FP32, FP64, Format, format_of
+from fakelowp.records import Role, Trait
 
-# Inputs that hold parameters or statistics. Their type says nothing of the data's precision.
-_PARAMETERS = {
-    "Resize": slice(1, None),
-    "Dropout": slice(1, None),
-    "OneHot": slice(0, 2),
-    "Pow": slice(1, None),
-    "BatchNormalization": slice(1, None),
-    "Int8Quantize": slice(1, None),
-    "TanhInt8Quantize": slice(1, None),
-    "LayerNormInt8Quantize": slice(1, None),
-    "Int8Dequantize": slice(None),
-    "Int8Relu": slice(None),
-    "Int8FC": slice(None),
-    "Int8Swish": slice(None),
-    # A Caffe2 table may be stored as fp16 in an fp32 net.
-    "SparseLengthsReduce": slice(0, 1),
-}
-
-
-def data_positions(node: Node) -> list[int]:
-    positions = range(len(node.inputs))
-    parameters = positions[_PARAMETERS.get(node.op, slice(0))]
-    return [position for position in positions if position not in parameters]
-
-
-def made_dtype(node: Node) -> np.dtype | None:
-    """The dtype that a node's attributes give its output."""
-    if node.op == "Cast":
-        from onnx.helper import tensor_dtype_to_np_dtype
-
-        return tensor_dtype_to_np_dtype(node.attributes["to"])
-    if node.op == "ConstantOfShape":
-        return node.attributes["value"].dtype if "value" in node.attributes else np.dtype(np.float32)
-    return None
+_FORMATS = WeakKeyDictionary[Graph, set[Format]]()  # a sweep asks several times an example
 
 
 def float_formats(graph: Graph) -> set[Format]:
@@ -49,48 +20,66 @@ def float_formats(graph: Graph) -> set[Format]:
     Exporters leave Python's floats in float64 and cast them, which says nothing of the model's precision.
     So beside another type, float64 does not count if only constants have it.
     """
-    formats = _formats_in(graph, graph.nodes)
-    if FP64 not in formats or len(formats) == 1:
-        return formats
-    varying = [node for node in graph.nodes if not _gives_a_constant(node, graph)]
-    return formats if FP64 in _formats_in(graph, varying) else formats - {FP64}
+    if graph not in _FORMATS:
+        formats = _formats_in(graph, graph.nodes)
+        if FP64 in formats and len(formats) > 1:
+            varying = [node for node in graph.nodes if not _gives_a_constant(node, graph)]
+            formats = formats if FP64 in _formats_in(graph, varying) else formats - {FP64}
+        _FORMATS[graph] = formats
+    return _FORMATS[graph]
 
 
 def _gives_a_constant(node: Node, graph: Graph) -> bool:
-    read = node.inputs[:1] if node.op == "CastLike" else node.outputs
+    read = node.inputs[:1] if node.has(Trait.CASTS) else node.outputs
     return not graph.constant_names.isdisjoint(read)
 
 
 def _formats_in(graph: Graph, nodes: Sequence[Node]) -> set[Format]:
-    data = {node.inputs[position] for node in nodes for position in data_positions(node)}
+    data = {name for node in nodes for name in node.inputs_as(Role.DATA)}
     dtypes = [
         *(type.dtype for name, type in graph.inputs.items() if name in data),
         *(array.dtype for name, array in graph.constants.items() if name in data),
-        *map(made_dtype, nodes),
+        *(node.made_dtype for node in nodes),
     ]
-    return {format for dtype in dtypes if (format := format_of(dtype))}
+    inner = (float_formats(subgraph) for node in nodes for subgraph in node.subgraphs.values())
+    return {format for dtype in dtypes if (format := format_of(dtype))}.union(*inner)
 
 
 def is_mixed(graph: Graph) -> bool:
     return len(float_formats(graph)) > 1 if graph.mixed is None else graph.mixed
 
 
-def why_nothing_is_narrow(graph: Graph) -> str | None:
+def cast_rule(graph: Graph, profile: Profile) -> str:
+    """The `cast` knob, with `auto` decided: "declared" or "all"."""
+    rule = profile.arithmetic().cast
+    return rule if rule != "auto" else "declared" if is_mixed(graph) else "all"
+
+
+def cast_taken(graph: Graph, profile: Profile | None) -> str | None:
+    """The rule that a result should mention: none unless a profile meets several float types."""
+    return cast_rule(graph, profile) if profile and profile.format != FP64 and is_mixed(graph) else None
+
+
+def describe_cast(rule: str) -> str:
+    effect = "each tensor kept its own" if rule == "declared" else "all took the profile's format"
+    return f"The model has several float types, and {effect} (cast={rule})."
+
+
+def why_nothing_is_narrow(graph: Graph, profile: Profile) -> str | None:
     """A warning for the model that no profile changes, though its author may expect one to."""
-    if graph.mixed is not None or float_formats(graph) != {FP32, FP64}:
+    if profile.arithmetic().cast != "auto" or graph.mixed is not None or float_formats(graph) != {FP32, FP64}:
         return None
     return (
-        "the model mixes float32 and float64, so it keeps those types under any profile and nothing "
-        "is narrow; export it with float32 alone"
+        "the model mixes float32 and float64, so it keeps those types and nothing is narrow; "
+        "export it with float32 alone, or add cast=all to the profile"
     )
 
 
-def declared_format(node: Node, input_formats: Sequence[Format | None]) -> Format:
-    """The float type that a node computes in: that of its first float data input."""
-    return next(filter(None, (input_formats[position] for position in data_positions(node))), FP32)
-
-
-def result_format(node: Node, position: int, declared: Format) -> Format:
-    """ONNX declares the statistics of a narrow LayerNormalization float32."""
-    is_statistic = position > 0 and node.op == "LayerNormalization"
-    return FP32 if is_statistic and declared.is_narrow else declared
+def with_extremes_clamped(array: np.ndarray, arithmetic: Arithmetic) -> np.ndarray:
+    """Models write "the lowest number" into masks as -FLT_MAX; in a narrow model it is that type's."""
+    extreme = FP32.largest
+    converts = arithmetic.extreme_constants == "clamp" and array.dtype == np.float32
+    if not converts or -extreme < array.min(initial=0) <= array.max(initial=0) < extreme:
+        return array
+    largest = np.copysign(np.float32(min(arithmetic.format.largest, extreme)), array)
+    return np.where(np.abs(array) == extreme, largest, array)

@@ -9,10 +9,13 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 from onnx.defs import OpSchema
 
-from fakelowp.graph.model import Node, TensorType
-from fakelowp.operators import OWN, OWN_DOMAIN, PREPARING
+from fakelowp.graph.nodes import Node, TensorType
+from fakelowp.records import Trait
 
+OWN_DOMAIN = "ai.fakelowp"
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
+# From this opset on, operators only gain inputs, attributes and types. Runtimes lag behind the newest.
+LOWEST_OPSET = 18
 
 _ELEMENTS = {
     AttributeProto.FLOAT: float,
@@ -20,10 +23,6 @@ _ELEMENTS = {
     AttributeProto.INT: int,
     AttributeProto.INTS: int,
 }
-
-
-def is_own(node: Node) -> bool:
-    return not node.domain and node.op in (*OWN, *PREPARING)
 
 
 @cache
@@ -52,6 +51,13 @@ def _attribute_proto(name: str, value: Any, kind: Any) -> AttributeProto:
     return helper.make_attribute(name, element(value))
 
 
+def attribute_value(proto: AttributeProto) -> Any:
+    value = helper.get_attribute_value(proto)
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return value.decode() if isinstance(value, bytes) else tuple(value) if isinstance(value, list) else value
+
+
 def node_proto(node: Node) -> onnx.NodeProto:
     kinds = {} if node.domain else attribute_types(node.op)
     return onnx.NodeProto(
@@ -59,7 +65,7 @@ def node_proto(node: Node) -> onnx.NodeProto:
         input=node.inputs,
         output=node.outputs,
         name=node.name,
-        domain=OWN_DOMAIN if is_own(node) else node.domain or None,
+        domain=OWN_DOMAIN if node.has(Trait.OWN) else node.domain or None,
         attribute=[
             _attribute_proto(name, value, kinds.get(name))
             for name, value in node.attributes.items()

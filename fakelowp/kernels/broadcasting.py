@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fakelowp.kernels.recording import repeated
+
 Shape = tuple[int, ...]
 Layout = tuple[Shape, Shape, int]  # an array's shape, strides and item size
 
 
-class Plan(NamedTuple):
+class Pass(NamedTuple):
     order: Shape  # of the result's axes in memory, outermost first
     inverse: Shape
     shape: Shape  # in that order
@@ -19,12 +21,14 @@ class Plan(NamedTuple):
     scattered: Shape  # the operands that have gaps along the innermost axis, and must be compacted
 
 
-def plan_pass(arrays: list[np.ndarray], shape: Shape, keep_layout: bool) -> tuple[Plan, list[np.ndarray]]:
+def plan_pass(arrays: list[np.ndarray], shape: Shape, keep_layout: bool) -> tuple[Pass, list[np.ndarray]]:
     """The plan, and the arrays that it is for, among which are compact copies of scattered ones."""
     plan = _plan(_layouts(arrays), shape, keep_layout)
     if not plan.scattered:
         return plan, arrays
-    arrays = [_compacted(array, plan) if i in plan.scattered else array for i, array in enumerate(arrays)]
+    arrays = [
+        repeated(_compacted, array, plan) if i in plan.scattered else array for i, array in enumerate(arrays)
+    ]
     return _plan_in_order(_layouts(arrays), shape, plan.order), arrays
 
 
@@ -32,13 +36,13 @@ def _layouts(arrays: list[np.ndarray]) -> tuple[Layout, ...]:
     return tuple([(array.shape, array.strides, array.itemsize) for array in arrays])
 
 
-def _compacted(array: np.ndarray, plan: Plan) -> np.ndarray:
+def _compacted(array: np.ndarray, plan: Pass) -> np.ndarray:
     array = array.reshape((1,) * (len(plan.order) - array.ndim) + array.shape)
     return np.ascontiguousarray(array.transpose(plan.order)).transpose(plan.inverse)
 
 
 @lru_cache(maxsize=1024)
-def _plan(layouts: tuple[Layout, ...], shape: Shape, keep_layout: bool) -> Plan:
+def _plan(layouts: tuple[Layout, ...], shape: Shape, keep_layout: bool) -> Pass:
     """Follows the memory order of the first full-size operand, or else C order."""
     order = list(range(len(shape)))
     model = next((strides for own, strides, _ in layouts if own == shape and all(strides)), None)
@@ -47,7 +51,7 @@ def _plan(layouts: tuple[Layout, ...], shape: Shape, keep_layout: bool) -> Plan:
     return _plan_in_order(layouts, shape, tuple(order))
 
 
-def _plan_in_order(layouts: tuple[Layout, ...], shape: Shape, order: Shape) -> Plan:
+def _plan_in_order(layouts: tuple[Layout, ...], shape: Shape, order: Shape) -> Pass:
     """Merges neighbouring axes where every operand allows it."""
     axes: list[list[int]] = []
     for axis in reversed(order):
@@ -61,7 +65,7 @@ def _plan_in_order(layouts: tuple[Layout, ...], shape: Shape, order: Shape) -> P
     if math.prod(shape) <= 1:
         axes = [[1, *(0 for _ in layouts)]]
     scattered = [i for i, (_, _, item_size) in enumerate(layouts) if axes[0][1 + i] not in (0, item_size)]
-    return Plan(
+    return Pass(
         order,
         tuple(map(order.index, range(len(shape)))),
         tuple(shape[axis] for axis in order),

@@ -9,6 +9,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from fakelowp.kernels import recording
+
 _CACHE_LINE, _PAGE = 64, 4096
 _SMALL = 2**14
 # malloc often hands large blocks back to the system, and faulting them in again takes longer than most
@@ -25,6 +27,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     same place in another page waits for it.
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
+    recording.count(size)
     if size < _SMALL:
         return np.empty(shape, dtype)
     if size < _LARGE:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fakelowp.kernels.addressing import offsets
+from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.emitter import Emitter, Value
 from fakelowp.kernels.jit import launch
 from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size, name_of
@@ -31,7 +32,7 @@ def run_fold(
     width, shape = current_target().width, arrays[0].shape
     outputs, terms = math.prod(shape[:kept]), math.prod(shape[kept:])
     vectors = -(-outputs // width)
-    result = np.empty((terms if fold.running else 1, vectors * width), fold.dtype)
+    result = aligned_empty((terms if fold.running else 1, vectors * width), fold.dtype)
     rows = schedule(order, terms)
     arguments = [seed, result, result.strides[0], np.array(start, fold.dtype)]
     for array in arrays:

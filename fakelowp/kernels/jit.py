@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,10 @@ import numpy as np
 from fakelowp.deadlines import outside_deadline
 from fakelowp.errors import Error
 from fakelowp.files import cache_folder, write_file
+from fakelowp.kernels import recording
 from fakelowp.kernels.emitter import Emitter
 from fakelowp.kernels.target import Target, current_target
-from fakelowp.kernels.threads import in_parallel
+from fakelowp.kernels.threads import in_parallel, worth_threads
 
 MAX_FILES = 20_000  # of a few kB each; random graphs keep fusing new chains
 MAX_LOADED = 1024
@@ -43,7 +44,14 @@ def launch(
     kernel = _kernel(generator, options)
     words = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
     packed = (ctypes.c_int64 * len(words))(*words)
-    in_parallel(lambda start, stop: kernel(packed, start, stop), count, cost)
+    work = partial(kernel, packed)
+    run = (
+        partial(work, 0, count)
+        if count and not worth_threads(count, cost)
+        else partial(in_parallel, work, count, cost)
+    )
+    recording.add(run, *arguments)
+    run()
 
 
 def compile_object(generator: Generator, options: tuple[Any, ...], target: Target) -> bytes:
@@ -63,8 +71,9 @@ def compile_object(generator: Generator, options: tuple[Any, ...], target: Targe
 
 
 @lru_cache(maxsize=MAX_LOADED)
+@outside_deadline
 def _kernel(generator: Generator, options: tuple[Any, ...]) -> Any:
-    with _llvm_lock, outside_deadline():
+    with _llvm_lock:
         target = current_target()
         name = hashlib.sha256(f"{generator.__module__}.{generator.__name__}{options!r}".encode()).hexdigest()
         path = _folder() / f"{name[:32]}.o"

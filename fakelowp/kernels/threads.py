@@ -30,6 +30,10 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="fakelowp")
 
 
+def worth_threads(count: int, cost: int) -> bool:
+    return thread_count() > 1 and count * cost >= 2 * _WORTH_A_THREAD
+
+
 def in_parallel(work: Callable[[int, int], None], count: int, cost: int) -> None:
     threads = min(thread_count(), count, count * cost // _WORTH_A_THREAD)
     if threads <= 1:

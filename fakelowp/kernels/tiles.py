@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fakelowp.kernels import recording
 from fakelowp.kernels.addressing import offsets
 from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.emitter import Emitter, Value, Values
@@ -41,8 +42,13 @@ def run_tiles(
     padded = aligned_empty((batches, row_tiles * tile_rows, panel_count * width), dtype)
     result = padded[:, :rows, : right.columns].reshape(shape)
     if start is not None:
-        padded[:, rows:] = padded[:, :, right.columns :] = 0
-        result[...] = start
+
+        def restart() -> None:
+            padded[:, rows:] = padded[:, :, right.columns :] = 0
+            result[...] = start
+
+        restart()
+        recording.add(restart)
     panels = np.broadcast_to(right.panels, (*shape[: len(batch)], panel_count, terms, width))
     group = max(min(_CACHE_BYTES // max(terms * width * panels.itemsize, 1), panel_count), 1)
     groups = -(-panel_count // group)

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from fakelowp.errors import Error, unknown
-from fakelowp.graph import Graph, Node
 from fakelowp.graph.custom import DOMAIN
-from fakelowp.graph.gradients import gradient_nodes
-from fakelowp.graph.movement import MOVES
-from fakelowp.operators import COMPUTING, OWN
+from fakelowp.graph.nodes import Fragment, Node, TensorType
+from fakelowp.operators.backward import gradient_nodes
 from fakelowp.profiles.loading import split_options
+from fakelowp.records import Trait, names_with
 
 # A node in this domain runs forward and then backward, on one state. Its inputs are the operator's and then
 # the first output's gradient. Its outputs are the inputs' gradients and then the operator's.
@@ -29,7 +28,7 @@ class Baseline:
     def parse(cls, text: str, where: str) -> "Baseline":
         """From `Op[,attribute=value...]`."""
         op, options = split_options(text)
-        choices = {*COMPUTING, *MOVES} - {*OWN}
+        choices = {*names_with(Trait.COMPUTES | Trait.MOVES)} - {*names_with(Trait.OWN)}
         if op not in choices:
             raise unknown("baseline", op, choices, where)
         attributes, fixed = _schema(op).attributes, {}
@@ -62,7 +61,7 @@ class Baseline:
         outputs = node.outputs[: declared.max_output]
         return replace(node, op=self.op, outputs=outputs, attributes={**self.fixed, **attributes}, domain="")
 
-    def nodes(self, node: Node, graph: Graph) -> list[Node]:
+    def fragment(self, node: Node, types: Mapping[str, TensorType]) -> Fragment:
         """Outputs that the baseline lacks, such as a counter, still come from the custom operator."""
         count = len(node.inputs) - 1 if node.domain == BACKWARD_DOMAIN else None
         forward = node
@@ -72,9 +71,10 @@ class Baseline:
         nodes = [plain]
         if any(extra := forward.outputs[len(plain.outputs) :]):
             nodes.append(replace(forward, outputs=("",) * len(plain.outputs) + extra))
-        if count is not None:
-            nodes += gradient_nodes(plain, graph.types, node.inputs[count], node.outputs[:count])
-        return nodes
+        if count is None:
+            return Fragment(nodes, {})
+        backward = gradient_nodes(plain, types, node.inputs[count], node.outputs[:count])
+        return Fragment([*nodes, *backward.nodes], backward.constants)
 
 
 _PARSERS: dict[str, Any] = {
@@ -93,7 +93,6 @@ def _schema(op: str) -> Any:
 
 
 def _default(attribute: Any) -> Any:
-    from onnx.helper import get_attribute_value
+    from fakelowp.graph.schemas import attribute_value
 
-    value = get_attribute_value(attribute.default_value) if attribute.default_value.type else None
-    return value.decode() if isinstance(value, bytes) else value
+    return attribute_value(attribute.default_value) if attribute.default_value.type else None

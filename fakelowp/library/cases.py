@@ -7,22 +7,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from fakelowp.backends.runtime import is_static
 from fakelowp.errors import BackendFailure, Unsupported
 from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.graph.custom import CUSTOM_OPERATORS, DOMAIN
-from fakelowp.graph.gradients import differentiable_inputs
 from fakelowp.library.baseline import BACKWARD_DOMAIN
 from fakelowp.library.devices import has_cuda, sizes_of
-from fakelowp.library.operator import Operator
+from fakelowp.library.operator import LibraryOperator
+from fakelowp.operators.backward import differentiable_inputs
 from fakelowp.profiles.formats import format_of
 
 
-def sweepable() -> dict[str, Operator]:
+def sweepable() -> dict[str, LibraryOperator]:
     """The operators that name a baseline. Where there is a GPU, `Op@cuda` is the CUDA kernel of `Op`."""
     found = {}
     for name, operator in CUSTOM_OPERATORS.items():
-        if isinstance(operator, Operator) and operator.twin:
+        if isinstance(operator, LibraryOperator) and operator.twin:
             found[name] = operator
             if len(operator.kernels) > 1 and has_cuda():
                 found[f"{name}@cuda"] = replace(operator, kernels={"cuda": operator.kernels["cuda"]})
@@ -30,7 +29,7 @@ def sweepable() -> dict[str, Operator]:
 
 
 def as_custom(
-    operator: Operator, graph: Graph, feeds: Mapping[str, np.ndarray]
+    operator: LibraryOperator, graph: Graph, feeds: Mapping[str, np.ndarray]
 ) -> tuple[Graph, Tensors] | None:
     """A case of the baseline as a case of `operator`; None if the operator declines it."""
     assert operator.twin
@@ -105,12 +104,12 @@ def _without_unchecked_outputs(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes), outputs=outputs) if dropped else graph
 
 
-def _with_baseline(node: Node) -> Operator | None:
+def _with_baseline(node: Node) -> LibraryOperator | None:
     operator = CUSTOM_OPERATORS.get(node.op) if node.domain not in ("", BACKWARD_DOMAIN) else None
-    return operator if isinstance(operator, Operator) and operator.twin else None
+    return operator if isinstance(operator, LibraryOperator) and operator.twin else None
 
 
-def _takes(operator: Operator, attributes: Mapping[str, object], node: Node, graph: Graph) -> bool:
+def _takes(operator: LibraryOperator, attributes: Mapping[str, object], node: Node, graph: Graph) -> bool:
     try:
         operator.output_types(attributes, [graph.types[name] if name else None for name in node.inputs])
     except Unsupported:
@@ -128,7 +127,7 @@ def _checked_gradients(node: Node, graph: Graph) -> list[int]:
     if not operator.kernels[operator.device_of(node.attributes)].backward:
         return []
     names = filter(None, (*node.inputs, node.outputs[0]))
-    if not all(is_static(graph.types.get(name)) for name in names):
+    if not all(graph.types[name].is_static for name in names):
         return []
     try:
         return differentiable_inputs(operator.twin.plain(node), graph.types)

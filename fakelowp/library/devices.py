@@ -9,7 +9,7 @@ import numpy as np
 from fakelowp.errors import Unsupported
 from fakelowp.frontends.feeds import as_array, is_torch
 from fakelowp.graph import TensorType
-from fakelowp.graph.limits import checked_shape
+from fakelowp.graph.shapes import checked_shape
 
 # Fresh memory is filled with this byte, so that a float that a kernel leaves unwritten is a NaN.
 _UNWRITTEN = 0xFF

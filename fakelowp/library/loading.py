@@ -12,7 +12,7 @@ from fakelowp.files import user_path
 from fakelowp.float_flags import process_flags
 from fakelowp.graph.custom import CUSTOM_OPERATORS, LIBRARY_PATHS
 from fakelowp.library.native import register_shared_object
-from fakelowp.library.operator import Operator
+from fakelowp.library.operator import LibraryOperator
 from fakelowp.library.registration import unregister
 
 
@@ -21,10 +21,10 @@ class Library:
     """What one file registered. Each operator is also an attribute."""
 
     path: Path
-    operators: Mapping[str, Operator]
+    operators: Mapping[str, LibraryOperator]
     backends: tuple[str, ...]
 
-    def __getattr__(self, name: str) -> Operator:
+    def __getattr__(self, name: str) -> LibraryOperator:
         operators = vars(self).get("operators", {})
         if name not in operators:
             raise AttributeError(str(unknown("operator", name, operators, str(vars(self).get("path")))))
@@ -57,7 +57,7 @@ def load(path: str | PathLike[str]) -> Library:
     added = {name: each for name, each in CUSTOM_OPERATORS.items() if name not in before}
     if not added:
         raise Error(f"{given} registers no operator and no backend")
-    operators = {name: each for name, each in added.items() if isinstance(each, Operator)}
+    operators = {name: each for name, each in added.items() if isinstance(each, LibraryOperator)}
     LOADED[resolved] = Library(resolved, operators, tuple(name for name in added if name not in operators))
     LIBRARY_PATHS.append(resolved)
     return LOADED[resolved]

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.backends.runtime import is_static
 from fakelowp.errors import BackendFailure, Error, Unsupported, unknown
 from fakelowp.float_flags import process_flags
-from fakelowp.graph import Graph, Node, TensorType
+from fakelowp.graph import Node, TensorType
 from fakelowp.graph.custom import Forward, Types
+from fakelowp.graph.nodes import Fragment
 from fakelowp.library.baseline import BACKWARD_DOMAIN, Baseline
 from fakelowp.library.devices import Cpu, Device, device_named, is_tensor, to_numpy, type_of
 from fakelowp.profiles.formats import format_of
@@ -62,7 +62,7 @@ def blaming(what: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Operator:
+class LibraryOperator:
     """Call it on arrays, with attributes as keywords; `create` gives an instance that keeps its state."""
 
     name: str
@@ -111,7 +111,7 @@ class Operator:
                 raise Unsupported(f"{self.name} takes {' or '.join(map(str, self.dtypes))}, not {dtype}")
         if not self.inference:
             return given[:1] * self.outputs
-        if not all(map(is_static, given)):
+        if not all(type.is_static for type in given):
             return [TensorType()] * self.outputs
         with blaming(f"{self.name}'s inference"):
             found = self.inference(Call(self._checked(attributes), types))
@@ -152,15 +152,15 @@ class Operator:
 
         return both_ways if node.domain == BACKWARD_DOMAIN else forward
 
-    def baseline_nodes(self, node: Node, graph: Graph) -> Sequence[Node] | None:
-        return self.twin.nodes(node, graph) if self.twin else None
+    def baseline_of(self, node: Node, types: Mapping[str, TensorType]) -> Fragment | None:
+        return self.twin.fragment(node, types) if self.twin else None
 
 
 class Instance:
     """An operator with its attributes, its state and its stream of random numbers."""
 
     def __init__(
-        self, operator: Operator, attributes: dict[str, Any], entropy: list[int], device: str
+        self, operator: LibraryOperator, attributes: dict[str, Any], entropy: list[int], device: str
     ) -> None:
         self.operator, self.attributes = operator, attributes
         self._kernel, self._device = operator.kernels[device], device_named(device)

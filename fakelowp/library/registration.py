@@ -10,12 +10,11 @@ from fakelowp.backends import Program, registry
 from fakelowp.errors import Error, unknown
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.custom import CUSTOM_OPERATORS
-from fakelowp.graph.movement import MOVES, PREDICATES
 from fakelowp.library.baseline import Baseline
-from fakelowp.library.operator import Call, Kernel, Operator
+from fakelowp.library.operator import Call, Kernel, LibraryOperator
 from fakelowp.library.subgraphs import Options, SubgraphDefinition
-from fakelowp.operators import COMPUTING
 from fakelowp.profiles import parse_format
+from fakelowp.records import Trait, names_with
 
 Function = Callable[[Call], Any]
 
@@ -36,7 +35,7 @@ def register_operator(
     attributes: str | Iterable[str] = (),
     baseline: str = "",
     cuda: Mapping[str, Any] | None = None,
-) -> Operator:
+) -> LibraryOperator:
     """Defines a custom operator; docs/libraries.md describes each argument.
 
     `forward`, `backward`, `create` and `destroy` are the CPU's. `cuda` holds the GPU's, by the same names.
@@ -61,7 +60,9 @@ def register_operator(
         raise Error(f"{where} has no forward function")
     twin = Baseline.parse(baseline, where) if baseline else None
     floats = tuple(_float_dtype(text, where) for text in _names(dtypes, (), where) or ("float32",))
-    CUSTOM_OPERATORS[name] = operator = Operator(name, inputs, outputs, floats, names, twin, infer, kernels)
+    CUSTOM_OPERATORS[name] = operator = LibraryOperator(
+        name, inputs, outputs, floats, names, twin, infer, kernels
+    )
     return operator
 
 
@@ -94,7 +95,7 @@ def _claim(name: str) -> None:
         raise Error(f"{name!r} cannot name an operator or a backend: use letters, digits and '_'")
     if name in CUSTOM_OPERATORS:
         raise Error(f"the name {name!r} is registered twice")
-    if name in (*COMPUTING, *MOVES, *PREDICATES):
+    if name in names_with(Trait.COMPUTES | Trait.MOVES | Trait.COMPARES):
         raise Error(f"{name!r} is a built-in operator; choose another name, and make {name} its baseline")
 
 

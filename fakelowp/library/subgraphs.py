@@ -9,10 +9,12 @@ import numpy as np
 
 from fakelowp.backends import Program, load_backend
 from fakelowp.backends.partitioned import Partitioned
+from fakelowp.backends.protocol import Abilities
 from fakelowp.errors import BackendFailure, Error, Unsupported, unknown
 from fakelowp.files import check_version
 from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.graph.custom import DOMAIN, Forward, Types
+from fakelowp.graph.nodes import Fragment
 from fakelowp.library.operator import blaming
 
 SUBGRAPH_DOMAIN = f"{DOMAIN}.subgraph"
@@ -62,7 +64,7 @@ class SubgraphDefinition:
 
         return forward
 
-    def baseline_nodes(self, node: Node, graph: Graph) -> Sequence[Node]:
+    def baseline_of(self, node: Node, types: Mapping[str, TensorType]) -> Fragment:
         body = body_of(node)
         outside = {
             "": "",
@@ -72,16 +74,10 @@ class SubgraphDefinition:
         def renamed(*names: str) -> tuple[str, ...]:
             return tuple(outside.get(name, f"{node.name}/{name}") for name in names)
 
-        return [
-            *(
-                Node("Constant", (), renamed(name), {"value": array})
-                for name, array in body.constants.items()
-            ),
-            *(
-                replace(each, inputs=renamed(*each.inputs), outputs=renamed(*each.outputs))
-                for each in body.nodes
-            ),
+        nodes = [
+            replace(each, inputs=renamed(*each.inputs), outputs=renamed(*each.outputs)) for each in body.nodes
         ]
+        return Fragment(nodes, dict(zip(renamed(*body.constants), body.constants.values(), strict=True)))
 
 
 class SubgraphBackend:
@@ -90,6 +86,7 @@ class SubgraphBackend:
             if name not in definition.options:
                 raise unknown("option", name, [*definition.options, "fallback"], definition.name)
         self.definition, self.options = definition, options
+        self.abilities = Abilities(review=self.review)
         self.name = ",".join([definition.name, *(f"{key}={value}" for key, value in options.items())])
 
     def supports(self, node: Node, graph: Graph) -> bool:

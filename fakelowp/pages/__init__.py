@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from fakelowp import __version__
-from fakelowp.escaping import visible
+from fakelowp.printing import visible
 
 
 def number(value: float) -> str:

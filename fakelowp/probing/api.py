@@ -12,11 +12,12 @@ from fakelowp.backends import Backend, load_backend
 from fakelowp.errors import Error
 from fakelowp.files import user_path, write_file
 from fakelowp.float_flags import default_flags
-from fakelowp.probing.devices import Device
+from fakelowp.operators.products.records import MATMUL
+from fakelowp.probing.devices import Multiplier
 from fakelowp.probing.evidence import ROUNDED, knobs_of
+from fakelowp.probing.prober import EVERYTHING, Prober
 from fakelowp.probing.products import learn_product
 from fakelowp.probing.report import Report
-from fakelowp.probing.survey import EVERYTHING, Survey
 from fakelowp.profiles import KNOBS, Profile
 
 
@@ -55,12 +56,12 @@ def investigate(
 ) -> Report:
     rng = np.random.default_rng(KNOBS["seed"].parse(seed))
     if isinstance(subject, str | PathLike | Profile | Backend):
-        return Survey(load_backend(subject), rng).report(operators, progress)
+        return Prober(load_backend(subject), rng).report(operators, progress)
     if not callable(subject):
         raise Error(f"probe takes a backend, its string, or a function f(a, b), not {type(subject).__name__}")
-    guess, trial = learn_product(Device(subject), rng, may_be_accumulators=True)
+    guess, trial = learn_product(Multiplier(subject), rng, may_be_accumulators=True)
     if not guess[ROUNDED]:
         trial.remarks.append("it returns accumulators, so results are taken to be rounded as inputs are")
     knobs = knobs_of(guess)
     profile = Profile("probed", knobs={name: knobs[name] for name in KNOBS if name in knobs})
-    return Report(profile, {"MatMul": trial}, "a function")
+    return Report(profile, {MATMUL.name: trial}, "a function")

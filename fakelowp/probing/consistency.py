@@ -3,7 +3,7 @@
 import numpy as np
 
 from fakelowp.probing import experiments
-from fakelowp.probing.devices import Device
+from fakelowp.probing.devices import Multiplier
 from fakelowp.probing.evidence import differing
 from fakelowp.profiles import Format
 
@@ -12,7 +12,7 @@ NONDETERMINISTIC = "it is nondeterministic: the same inputs gave different resul
 _HALF, _REPEATS = 8, 3
 
 
-def inconsistency(device: Device, format: Format, terms: int, rng: np.random.Generator) -> str | None:
+def inconsistency(device: Multiplier, format: Format, terms: int, rng: np.random.Generator) -> str | None:
     """What no profile can express, in words."""
     shape = (_HALF, terms)
     a = np.vstack([experiments.giants_and_dust(rng, format, shape, terms // 2), rng.standard_normal(shape)])

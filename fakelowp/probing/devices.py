@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 
 from fakelowp.backends import Backend
-from fakelowp.checking.running import Compiled, require_support
+from fakelowp.checking.programs import Compiled, require_support
 from fakelowp.errors import Error
 from fakelowp.float_flags import default_flags, process_flags
 from fakelowp.frontends.feeds import as_array
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.model import single_node
+from fakelowp.records import Role, record_of
+from fakelowp.strategies.sketch import probes
 
 FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
-class Device:
+class Multiplier:
     """`dtype` is the type that the operands must have."""
 
     multiply: Callable[[np.ndarray, np.ndarray], Any]
@@ -49,7 +51,7 @@ class Device:
 
 def operator_graph(operator: str, feeds: Tensors, **attributes: Any) -> Graph:
     """One operator with the output `y`. A reduction takes the last axis."""
-    if not operator.startswith("Reduce"):
+    if record_of(operator).role(1) is not Role.INDEX:
         return single_node(operator, feeds, **attributes)
     axes = {"axes": np.array([-1], np.int64)}
     return with_constants(single_node(operator, feeds | axes, **attributes), axes)
@@ -65,20 +67,18 @@ def compiled(backend: Backend, graph: Graph) -> Compiled:
     return Compiled(backend, graph)
 
 
-def device_of(backend: Backend, dtype: np.dtype, operator: str) -> Device:
-    """MatMul, Gemm, a Conv with a kernel of one pixel, or a ReduceSum of products that are made here."""
+def device_of(backend: Backend, dtype: np.dtype, operator: str) -> Multiplier:
+    """One operator, on the feeds that make it multiply matrices."""
     programs: dict[tuple[int, ...], Compiled] = {}
+    as_product: Any = probes.all[operator].as_product
 
     @default_flags
     def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        feeds, shape = {"a": a, "b": b}, (*a.shape, b.shape[1])
-        if operator == "Conv":
-            feeds = {"x": b[None, :, :, None], "w": a[:, :, None, None]}
-        elif operator == "ReduceSum":
-            feeds = {"x": (a[:, None].astype(np.float64) * b.T).astype(dtype, order="C")}
+        feeds = {name: x.astype(dtype, order="C") for name, x in as_product(a, b).items()}
+        shape = (*a.shape, b.shape[1])
         if shape not in programs:
             programs[shape] = compiled(backend, operator_graph(operator, feeds))
         y = programs[shape](feeds)["y"]
         return y.reshape(len(a), -1) if y.ndim > 2 else y
 
-    return Device(multiply, dtype)
+    return Multiplier(multiply, dtype)

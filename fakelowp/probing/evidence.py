@@ -11,7 +11,8 @@ from fakelowp.backends.builtin import Emulator, Reference
 from fakelowp.comparison.tensor import as_float64, identical
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.model import single_node
-from fakelowp.probing.devices import Device
+from fakelowp.operators.products.records import MATMUL
+from fakelowp.probing.devices import Multiplier
 from fakelowp.profiles import Arithmetic, Profile
 from fakelowp.reference.rounding import stream_of
 from fakelowp.reference.sums import dot
@@ -76,7 +77,7 @@ class Products:
     results: np.ndarray
 
     @classmethod
-    def measured(cls, device: Device, *operands: tuple[np.ndarray, np.ndarray]) -> "Products":
+    def measured(cls, device: Multiplier, *operands: tuple[np.ndarray, np.ndarray]) -> "Products":
         a, b = (device.given(np.stack(side)) for side in zip(*operands, strict=True))
         return cls(a, b, np.stack(list(map(device, a, b))))
 
@@ -98,7 +99,7 @@ class Products:
         """The emulator's results for the first of the stack."""
         profile, feeds = Profile("guess", knobs=knobs_of(guess)), {"a": self.a[0], "b": self.b[0]}
         if guess[ROUNDED]:
-            return Emulator(profile).compile(single_node("MatMul", feeds))(feeds)["y"]
+            return Emulator(profile).compile(single_node(MATMUL.name, feeds))(feeds)["y"]
         return matmul(feeds["a"], feeds["b"], profile=profile)
 
     def sample(self, wrong: np.ndarray, rng: np.random.Generator) -> tuple["Products", np.ndarray]:
@@ -116,7 +117,7 @@ class Products:
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class Measurement:
     """One run of a graph of one operator."""
 
     graph: Graph
@@ -128,5 +129,5 @@ class Run:
         program = Reference(Profile("guess", knobs=knobs_of(guess))).compile(self.graph)
         return differing(program(self.feeds)["y"], self.result)
 
-    def sample(self, wrong: np.ndarray, rng: np.random.Generator) -> tuple["Run", np.ndarray]:
+    def sample(self, wrong: np.ndarray, rng: np.random.Generator) -> tuple["Measurement", np.ndarray]:
         return self, np.ones(len(wrong))

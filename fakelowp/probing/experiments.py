@@ -9,7 +9,7 @@ from fakelowp.probing.devices import FLOAT32
 from fakelowp.profiles import Format
 from fakelowp.profiles.formats import FP32
 from fakelowp.strategies import REGIMES
-from fakelowp.strategies.values import Role, draw_values
+from fakelowp.strategies.values import Use, draw_values
 
 Operands = tuple[np.ndarray, np.ndarray]
 
@@ -132,7 +132,7 @@ def largest_sums(format: Format, terms: int, rng: np.random.Generator) -> Operan
 def every_regime(rng: np.random.Generator, format: Format, terms: int, rows: int, columns: int) -> Operands:
     """So many rows and columns from each of the sweep's regimes, in the order of REGIMES."""
 
-    def lines(count: int, role: Role) -> np.ndarray:
+    def lines(count: int, role: Use) -> np.ndarray:
         regimes = np.repeat(REGIMES, count)
         return np.stack([draw_values(rng, each, (terms,), format, FLOAT32, role=role) for each in regimes])
 

@@ -9,12 +9,12 @@ from itertools import islice, product
 import numpy as np
 
 from fakelowp.probing import moves, trees
-from fakelowp.probing.devices import Device
+from fakelowp.probing.devices import Multiplier
 from fakelowp.probing.evidence import Guess, Products, arithmetic_of, differing
 from fakelowp.probing.experiments import Operands, signs
 from fakelowp.probing.order import OrderFound
 from fakelowp.probing.plateaus import GAP, Plateaus
-from fakelowp.probing.search import Search
+from fakelowp.probing.search import KnobSearch
 from fakelowp.profiles import Format, Rounding
 from fakelowp.profiles.formats import FP32, FP64
 
@@ -35,12 +35,12 @@ class _Emulated(Products):
 
 
 def fitted_to_long_sums(
-    device: Device, guess: Guess, order: OrderFound, short: Sequence[Products], rng: np.random.Generator
+    device: Multiplier, guess: Guess, order: OrderFound, short: Sequence[Products], rng: np.random.Generator
 ) -> Guess | None:
     """`guess` with an accumulator and an order that fit `short` and some long sums, if any are found."""
     sums = [_Emulated.measured(device, _operands(guess["format"], each, rng)) for each in _TERMS]
-    whole = Search(rng, 0, [*short, *sums])
-    orderless = Search(rng, 0, [each for each in short if each.a.shape[-1] <= _EXACT_TERMS])
+    whole = KnobSearch(rng, 0, [*short, *sums])
+    orderless = KnobSearch(rng, 0, [each for each in short if each.a.shape[-1] <= _EXACT_TERMS])
     guesses = islice(_guesses(device, guess, order, orderless, rng), _MOST_GUESSES)
     fitted = next((each for each in guesses if not whole.misses(each, 0)), None)
     if not fitted:
@@ -50,7 +50,7 @@ def fitted_to_long_sums(
 
 
 def _guesses(
-    device: Device, guess: Guess, order: OrderFound, short: Search, rng: np.random.Generator
+    device: Multiplier, guess: Guess, order: OrderFound, short: KnobSearch, rng: np.random.Generator
 ) -> Iterator[Guess]:
     guess = {**guess, **moves.pinned(guess, "accumulator")}
     yield from (guess, {**guess, "accumulator": FP32}, {**guess, "accumulator": FP64})
@@ -70,7 +70,7 @@ def _guesses(
                 yield {**start, **change, "accumulator_overflow": overflow}
 
 
-def _with_accumulator(guess: Guess, accumulator: Rounding, short: Search) -> Guess | None:
+def _with_accumulator(guess: Guess, accumulator: Rounding, short: KnobSearch) -> Guess | None:
     """Rounding down gives an exact zero a sign, which flushing may take away again."""
     start = {**guess, "accumulator": accumulator.format, "accumulator_rounding": accumulator.mode}
     flushes = moves.grid(accumulator_subnormals=moves.FAMILIES["subnormals"])

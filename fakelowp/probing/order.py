@@ -8,7 +8,7 @@ from itertools import compress, permutations, product
 import numpy as np
 
 from fakelowp.probing import trees
-from fakelowp.probing.devices import Device
+from fakelowp.probing.devices import Multiplier
 from fakelowp.probing.evidence import Guess
 from fakelowp.probing.trees import Orders
 from fakelowp.profiles import Format
@@ -25,7 +25,7 @@ _APART = 49  # terms so far from each other that a tensor core has rounded in be
 
 
 @dataclass(frozen=True)
-class Scales:
+class Magnitudes:
     """M and t, each as its two factors, and how to tell whether t is the sum."""
 
     giant: _Pair
@@ -50,10 +50,10 @@ class OrderFound:
         return "its order of summation is none that a profile can express"
 
 
-def find_order(device: Device, format: Format, rng: np.random.Generator) -> OrderFound:
+def find_order(device: Multiplier, format: Format, rng: np.random.Generator) -> OrderFound:
     # Three terms can lose t for a reason that holds at few positions, as when only blocks flush.
     calibrations = filter(None, (_calibrated(device, *each) for each in _options(format)))
-    tried: set[Scales] = set()
+    tried: set[Magnitudes] = set()
     for scales in (each[place] for each in calibrations for place in (0, -1, len(each) // 2)):
         if scales not in tried and (found := _narrowed(device, scales, rng)).terms:
             return found
@@ -62,14 +62,14 @@ def find_order(device: Device, format: Format, rng: np.random.Generator) -> Orde
         return OrderFound([trees.IN_INDEX_ORDER], 0)
     if _nan_wipes_out_part(device):
         for in_lanes in (True, False):
-            nan = Scales((np.nan, 1), (1, 1), partial(trees.outlives_nan, in_lanes=in_lanes))
+            nan = Magnitudes((np.nan, 1), (1, 1), partial(trees.outlives_nan, in_lanes=in_lanes))
             if not (found := _narrowed(device, nan, rng)).doubt:
                 return replace(found, exact=True)
     # Unlike index order, any other has a total of its blocks, which may flush.
     return OrderFound([trees.IN_INDEX_ORDER, {**trees.IN_INDEX_ORDER, "order": "pairwise"}], 0, exact=True)
 
 
-def _narrowed(device: Device, scales: Scales, rng: np.random.Generator) -> OrderFound:
+def _narrowed(device: Multiplier, scales: Magnitudes, rng: np.random.Generator) -> OrderFound:
     found, orders = OrderFound([trees.IN_INDEX_ORDER], 0), trees.all_orders(_STAGES[0][0])
     for terms, rows, columns in _STAGES:
         if found.terms:
@@ -89,7 +89,7 @@ def _factors(exponent: int, first: float, second: float) -> _Pair:
     return first * 2.0 ** (exponent - exponent // 2), second * 2.0 ** (exponent // 2)
 
 
-def _options(format: Format) -> Iterator[tuple[list[Scales], int]]:
+def _options(format: Format) -> Iterator[tuple[list[Magnitudes], int]]:
     """Scales, and how far apart to try them. The smallest M comes first: an accumulator may hold no other."""
     least, most = max(format.min_exponent, -60), min(format.max_exponent, 60)
     lowest = max(least - format.mantissa_bits, -60)
@@ -98,9 +98,11 @@ def _options(format: Format) -> Iterator[tuple[list[Scales], int]]:
         {max(each, 2 * lowest) for each in (2 * lowest, 2 * least, lowest, least, -14, -6, -2, 0)}
     )
 
-    def scales(tops: list[int], giants: list[_Pair], dusts: list[_Pair]) -> list[Scales]:
+    def scales(tops: list[int], giants: list[_Pair], dusts: list[_Pair]) -> list[Magnitudes]:
         every = product(tops, giants, bottoms, dusts)
-        return [Scales(_factors(top, *giant), _factors(bottom, *dust)) for top, giant, bottom, dust in every]
+        return [
+            Magnitudes(_factors(top, *giant), _factors(bottom, *dust)) for top, giant, bottom, dust in every
+        ]
 
     odd = 1 + 2.0**-format.mantissa_bits
     yield scales(tops, [(1, 1)], [(1, 1), (odd, 1)]), 1
@@ -110,7 +112,7 @@ def _options(format: Format) -> Iterator[tuple[list[Scales], int]]:
     yield scales([most, 2 * most], [(1, 1), (1.5, 1), (1.5, 1.5)], dusts), 1
 
 
-def _calibrated(device: Device, options: list[Scales], spacing: int) -> list[Scales]:
+def _calibrated(device: Multiplier, options: list[Magnitudes], spacing: int) -> list[Magnitudes]:
     """Each M that cancels cleanly with a t that comes through alone, but that is lost when it meets M."""
     patterns = [(1, -1, 0), (0, 0, 1), (1, -1, 1)]  # how much of M, -M and t
     places = np.array(list(permutations(range(3)))) * spacing
@@ -126,7 +128,7 @@ def _calibrated(device: Device, options: list[Scales], spacing: int) -> list[Sca
     return list(compress(options, fit))
 
 
-def _nan_wipes_out_part(device: Device) -> bool:
+def _nan_wipes_out_part(device: Multiplier) -> bool:
     """Whether NaN is flushed together with some of the other terms, which shows what a partial sum held."""
     terms, rows, _ = _STAGES[1]
     a = np.zeros((rows + 1, terms))
@@ -144,7 +146,7 @@ def _distinct(lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _question(
-    orders: Orders, scales: Scales, terms: int, rows: int, columns: int, rng: np.random.Generator
+    orders: Orders, scales: Magnitudes, terms: int, rows: int, columns: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Pairs (i, j) and positions k on which the orders disagree, if any are found."""
     simplest = trees.simplest_first(orders)
@@ -182,7 +184,9 @@ def _triples(pairs: np.ndarray, spots: np.ndarray) -> np.ndarray:
     return np.vstack([np.repeat(pairs, len(spots), axis=0).T, np.tile(spots, len(pairs))])
 
 
-def _ask(device: Device, scales: Scales, terms: int, pairs: np.ndarray, spots: np.ndarray) -> np.ndarray:
+def _ask(
+    device: Multiplier, scales: Magnitudes, terms: int, pairs: np.ndarray, spots: np.ndarray
+) -> np.ndarray:
     """Each row holds a pair and every spot, and each column lets one spot through."""
     a, b = np.zeros((len(pairs), terms)), np.full((terms, len(spots)), scales.giant[1])
     np.put_along_axis(a, pairs, np.array([1, -1]) * scales.giant[0], axis=1)
@@ -192,7 +196,7 @@ def _ask(device: Device, scales: Scales, terms: int, pairs: np.ndarray, spots: n
 
 def _fitting(
     orders: Orders,
-    scales: Scales,
+    scales: Magnitudes,
     terms: int,
     triples: np.ndarray,
     answers: np.ndarray,

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from fakelowp.probing import moves, trees
-from fakelowp.probing.devices import Device
+from fakelowp.probing.devices import Multiplier
 from fakelowp.probing.evidence import ROUNDED, Guess, arithmetic_of, differing
 from fakelowp.probing.experiments import signs
 from fakelowp.profiles import Arithmetic, Format, Rounding, parse_format
@@ -27,7 +27,7 @@ _HIDDEN_BITS = 6  # lanes or splits share the climb, so the accumulator can seem
 class Plateaus:
     """`guess` is right about everything but the sum."""
 
-    device: Device
+    device: Multiplier
     guess: Guess
     rng: np.random.Generator
 

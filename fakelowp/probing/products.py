@@ -7,14 +7,14 @@ import numpy as np
 from fakelowp.errors import Error
 from fakelowp.probing import experiments, moves
 from fakelowp.probing.consistency import inconsistency
-from fakelowp.probing.devices import Device
+from fakelowp.probing.devices import Multiplier
 from fakelowp.probing.evidence import ROUNDED, Guess, Products, arithmetic_of, differing
 from fakelowp.probing.long_sums import fitted_to_long_sums
+from fakelowp.probing.match_rates import MatchRate
 from fakelowp.probing.order import OrderFound, find_order
-from fakelowp.probing.search import Search, Tier, without_defaults
+from fakelowp.probing.search import KnobSearch, Tier, without_defaults
 from fakelowp.probing.sieve import Sieve
 from fakelowp.probing.trees import IN_INDEX_ORDER
-from fakelowp.probing.trial import Trial
 from fakelowp.profiles import Format
 from fakelowp.profiles.formats import FP16, FP32
 from fakelowp.strategies import REGIMES
@@ -30,12 +30,12 @@ _TO_LEARN_FROM = ((2, 6, 3), (5, 6, 3), (19, 4, 2))
 _TO_TEST_ON = ((1, 3, 2), (3, 5, 3), (8, 5, 3), (33, 4, 2), (130, 3, 2), (1030, 2, 1))
 
 
-def outline(device: Device, rng: np.random.Generator) -> tuple[Search[Products], Sieve, Guess]:
+def outline(device: Multiplier, rng: np.random.Generator) -> tuple[KnobSearch[Products], Sieve, Guess]:
     """A first guess, which has the format. It comes from sums of one term, which have no order."""
     if not np.array_equal(device(np.eye(2)[::-1], np.array([[1, 0], [-2, 1]])), [[-2, 1], [1, 0]]):
         raise Error("it does not multiply matrices: even a product of small whole numbers is wrong")
     singles = Products.measured(device, experiments.single_products(rng))
-    search, sieve = Search(rng, _EFFORT, [singles]), Sieve(device, singles, rng, _SIEVE_EFFORT)
+    search, sieve = KnobSearch(rng, _EFFORT, [singles]), Sieve(device, singles, rng, _SIEVE_EFFORT)
     guess = search.fit(_FIRST_GUESS, (moves.general, moves.formats_together))
     if search.misses(guess):
         # A block of one term has every step that any other order has.
@@ -44,8 +44,8 @@ def outline(device: Device, rng: np.random.Generator) -> tuple[Search[Products],
 
 
 def learn_product(
-    device: Device, rng: np.random.Generator, may_be_accumulators: bool = False
-) -> tuple[Guess, Trial]:
+    device: Multiplier, rng: np.random.Generator, may_be_accumulators: bool = False
+) -> tuple[Guess, MatchRate]:
     search, sieve, guess = outline(device, rng)
     formats: tuple[Format, ...] = ()
     long_sums_fit = True
@@ -92,7 +92,7 @@ def learn_product(
     return answer, trial
 
 
-def _fitting_either_way(guess: Guess, search: Search[Products], sieve: Sieve) -> Guess:
+def _fitting_either_way(guess: Guess, search: KnobSearch[Products], sieve: Sieve) -> Guess:
     """Sums in the format may be accumulators or results. If it can, the profile gives them as both."""
     format, accumulator = _formats(guess)
     if not guess[ROUNDED] or guess["alignment_bits"] or not format.holds(accumulator):
@@ -115,7 +115,7 @@ def _ranges(formats: tuple[Format, ...]) -> tuple[Format, set[int], int]:
     return formats[0], {bottom} - own, min(each.mantissa_bits for each in formats)
 
 
-def _directed(device: Device, guess: Guess) -> Iterator[Products]:
+def _directed(device: Multiplier, guess: Guess) -> Iterator[Products]:
     formats = _formats(guess)
     ladders = experiments.ladders(*formats)
     yield Products.measured(device, *ladders)
@@ -131,7 +131,7 @@ def _directed(device: Device, guess: Guess) -> Iterator[Products]:
     yield Products.measured(device, *(experiments.across_blocks(each, guess["block"]) for each in joining))
 
 
-def _random(device: Device, format: Format, rng: np.random.Generator, *sizes: int) -> Products:
+def _random(device: Multiplier, format: Format, rng: np.random.Generator, *sizes: int) -> Products:
     return Products.measured(device, experiments.every_regime(rng, format, *sizes))
 
 
@@ -150,9 +150,9 @@ def _tiers(order: OrderFound) -> list[Tier]:
     return [likely, moves.least_exponent, moves.tensor_core_pairs, orders_with_products]
 
 
-def _tested(device: Device, guess: Guess, rng: np.random.Generator) -> tuple[Trial, list[Products]]:
+def _tested(device: Multiplier, guess: Guess, rng: np.random.Generator) -> tuple[MatchRate, list[Products]]:
     """Runs fresh operands on the device and on the emulator. Also gives those on which they differ."""
-    trial, failed = Trial(), []
+    trial, failed = MatchRate(), []
     for sizes in _TO_TEST_ON:
         products = _random(device, guess["format"], rng, *sizes)
         wrong = differing(products.emulated(guess), products.results[0])

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fakelowp.operators import COMPUTING
-from fakelowp.probing.trial import Trial
+from fakelowp.probing.match_rates import MatchRate
 from fakelowp.profiles import KNOBS, Profile
 from fakelowp.profiles.formats import Format
+from fakelowp.records import Trait, names_with
 
 _WIDTH = 100
 
@@ -18,7 +18,7 @@ class Report:
     """`trials` is by operator or net, and `subject` says what was run."""
 
     learnt: Profile
-    trials: Mapping[str, Trial]
+    trials: Mapping[str, MatchRate]
     subject: str
 
     @property
@@ -28,7 +28,9 @@ class Report:
     @property
     def not_probed(self) -> list[str]:
         return [
-            name for name in COMPUTING if name not in self.trials or self.trials[name].status == "not run"
+            name
+            for name in names_with(Trait.COMPUTES)
+            if name not in self.trials or self.trials[name].status == "not run"
         ]
 
     @property
@@ -88,7 +90,7 @@ class Report:
         }
 
 
-def _verdict(name: str, trial: Trial) -> str:
+def _verdict(name: str, trial: MatchRate) -> str:
     status = trial.status if trial.status == "exact" else trial.status.upper()
     return f"{name}: {status}" + (
         f", {trial.rate} of {trial.results:,} results match" if trial.results else ""

@@ -19,7 +19,7 @@ _MOST_FINALISTS, _ENOUGH_FINALISTS = 10, 3
 _DEFAULTS = Arithmetic()
 
 
-class Search(Generic[Kind]):
+class KnobSearch(Generic[Kind]):
     """`effort` limits all of its work together, in the units of `Evidence.cost`."""
 
     def __init__(self, rng: np.random.Generator, effort: float, evidence: Iterable[Kind]) -> None:

@@ -12,7 +12,7 @@ from itertools import product
 import numpy as np
 
 from fakelowp.probing import experiments, formats, moves
-from fakelowp.probing.devices import Device
+from fakelowp.probing.devices import Multiplier
 from fakelowp.probing.evidence import ROUNDED, Guess, Products, arithmetic_of, codes, for_terms
 from fakelowp.probing.trees import IN_INDEX_ORDER
 from fakelowp.profiles import Format, Rounding
@@ -29,7 +29,9 @@ _ROUNDING_COST = 0.05  # in the units of `Evidence.cost`
 class Sieve:
     """`singles` are sums of one term. `effort` limits all of its work together."""
 
-    def __init__(self, device: Device, singles: Products, rng: np.random.Generator, effort: float) -> None:
+    def __init__(
+        self, device: Multiplier, singles: Products, rng: np.random.Generator, effort: float
+    ) -> None:
         self._device, self._singles, self._rng, self._effort = device, singles, rng, effort
         # Results that refuted an earlier guess are likely to refute the next.
         self._witnesses: list[Products] = []

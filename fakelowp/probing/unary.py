@@ -7,33 +7,25 @@ import numpy as np
 from fakelowp.backends import Backend
 from fakelowp.probing import layers, moves
 from fakelowp.probing.devices import compiled, operator_graph
-from fakelowp.probing.evidence import Guess, Run, differing
-from fakelowp.probing.layers import Layer
-from fakelowp.probing.search import Search
-from fakelowp.probing.trial import Trial
+from fakelowp.probing.evidence import Guess, Measurement, differing
+from fakelowp.probing.match_rates import MatchRate
+from fakelowp.probing.search import KnobSearch
 from fakelowp.profiles import Table
 from fakelowp.profiles.tables import ENTRIES, TABLE_FORMATS
+from fakelowp.records import Trait, names_with, record_of
+from fakelowp.strategies.sketch import Probe, probes
 
-# Each function, with attributes that should change it.
-UNARY: dict[str, dict[str, Any]] = {
-    **{name: {} for name in ("Neg", "Abs", "Sign", "Floor", "Ceil", "Round", "Reciprocal", "Sqrt")},
-    **{name: {} for name in ("Exp", "Log", "Tanh", "Erf", "Sin", "Cos", "Relu", "Sigmoid")},
-    **{name: {} for name in ("HardSwish", "Softplus", "Softsign", "Mish")},
-    **{name: {"alpha": 0.3} for name in ("LeakyRelu", "Elu", "Selu", "HardSigmoid", "Swish")},
-    "Gelu": {"approximate": "tanh"},
-    "Logit": {"epsilon": 0.1},
-}
-_RECIPES = {"Swish": ("swish",), "Logit": ("logit",)}
+UNARY = names_with(Trait.UNARY)
 _SAMPLED = np.union1d(np.arange(0, ENTRIES, 23), np.arange(0, ENTRIES, 128))  # with the infinities
 
 
 def learn_unary(
-    backend: Backend, dtype: np.dtype, operator: str, base: Guess, trial: Trial, rng: np.random.Generator
+    backend: Backend, dtype: np.dtype, operator: str, base: Guess, trial: MatchRate, rng: np.random.Generator
 ) -> tuple[Guess, Table | None]:
-    format, layer = base["format"], Layer(((512,),), _RECIPES.get(operator, ()))
+    format, layer = base["format"], Probe()
     tiers = [layers.tiers(operator, layer, ())[0], moves.general_roundings]
     if format not in TABLE_FORMATS:
-        search = Search(rng, layers.EFFORT, layers.record(backend, dtype, operator, layer, format, rng))
+        search = KnobSearch(rng, layers.EFFORT, layers.record(backend, dtype, operator, layer, format, rng))
         guess = search.tidied(search.fit(base, tiers), base)
         if search.misses(guess, 0):
             trial.doubts.append(f"no formula fits, and {format} has too many values for a table")
@@ -46,21 +38,25 @@ def learn_unary(
     def measured(**attributes: Any) -> np.ndarray:
         return compiled(backend, operator_graph(operator, {"x": x}, **attributes))({"x": x})["y"]
 
-    def run(inputs: np.ndarray, results: np.ndarray) -> Run:
-        return Run(operator_graph(operator, {"x": inputs}), {"x": inputs}, results, cost=1)
+    def run(inputs: np.ndarray, results: np.ndarray) -> Measurement:
+        return Measurement(operator_graph(operator, {"x": inputs}), {"x": inputs}, results, cost=1)
 
     y = measured()
     if y.shape != x.shape:
         trial.doubts.append(f"its result has the shape {list(y.shape)}, for an input of {list(x.shape)}")
         return base, None
-    search = Search(rng, layers.EFFORT, [run(x[_SAMPLED], y[_SAMPLED])])
+    search = KnobSearch(rng, layers.EFFORT, [run(x[_SAMPLED], y[_SAMPLED])])
     guess = search.tidied(search.fit(base, tiers), base)
     if search.misses(guess, 0):  # a rounding mode that only comes closer is chance
         guess = search.tidied(search.fit(base, tiers[:1]), base)
     if not (misses := int(run(x, y).wrong(guess).sum())):
         trial.remarks.append(f"the formula gives all {ENTRIES:,} measured results")
         return guess, None
-    if UNARY[operator] and differing(measured(**UNARY[operator]), y).any():
+    changed = {
+        name: 0.3 for name, value in record_of(operator).attributes.items() if isinstance(value, float)
+    }
+    changed |= probes.all.get(operator, layer).variants[0]
+    if changed and differing(measured(**changed), y).any():
         trial.doubts.append(
             f"the formula misses {misses:,} of {ENTRIES:,} inputs, and a table has no attributes"
         )

@@ -1,6 +1,6 @@
 """The knobs, and the arithmetic that they give one operator. docs/arithmetic.md defines each."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -73,6 +73,7 @@ class Arithmetic:
     subnormals: str = _knob("keep", SUBNORMALS, "What becomes of a subnormal after rounding")
     overflow: str = _knob("inf", OVERFLOWS, "What becomes of a value beyond the largest")
     seed: int = _knob(0, range(2**63), "The seed of stochastic rounding")
+    cast: str = _recipe("Whether all floats take `format`, or keep their types", "auto", "all", "declared")
     steps: str = _knob("wide", ("wide", "narrow"), "Whether steps in an operator round to fp32 or `format`")
 
     input_rounding: str | None = _knob(None, MODES, "`rounding` for an operator's inputs")
@@ -170,6 +171,25 @@ class Arithmetic:
         if format.is_narrow:
             return self._site(format, *own)
         return Rounding(format, own[0] or "nearest_even", own[1] or "keep", own[2] or "inf")
+
+    @cached_property
+    def in_body(self) -> "Arithmetic":
+        """That of the nodes in an operator's body, whose results are its steps."""
+        if self.steps == "narrow":
+            return replace(self, table=None)
+        sums, totals = self.for_sums, self.for_block_totals
+        return Arithmetic(
+            **{
+                name: getattr(self, name)
+                for name in ("seed", "block", "split", "lanes", "lane_fold", "order")
+            },
+            format=self.for_steps.format,
+            accumulator=sums.format,
+            accumulator_rounding=sums.mode,
+            accumulator_subnormals=sums.subnormals,
+            accumulator_overflow=sums.overflow,
+            block_subnormals=totals.subnormals,
+        )
 
     @cached_property
     def for_block_totals(self) -> Rounding:

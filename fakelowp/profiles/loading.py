@@ -8,11 +8,11 @@ from typing import Any
 
 from fakelowp.errors import Error, unknown
 from fakelowp.files import check_version, parse_toml, plain_key, read_toml, user_path
-from fakelowp.operators import REWRITES, operator_named
 from fakelowp.profiles.arithmetic import KNOBS, parse_knobs
 from fakelowp.profiles.formats import canonical_name, parse_format
-from fakelowp.profiles.profile import VERSION, Profile, TensorCore
+from fakelowp.profiles.profile import REWRITES, VERSION, Profile, TensorCore
 from fakelowp.profiles.tables import parse_table
+from fakelowp.records import operator_named
 
 _FOLDER = Path(__file__).parent / "builtin"
 _SECTIONS = ("version", "description", "base", "rewrites", "tensor_core", "operators", "everywhere", "tables")
@@ -60,7 +60,7 @@ def load_builtin(text: str) -> Profile:
         raise unknown("profile", given, builtin_names())
     if options:
         return load_builtin(name).with_knobs(**options)
-    return _from_document(read_toml(_FOLDER / f"{name}.toml"), name)
+    return _from_document(parse_toml((_FOLDER / f"{name}.toml").read_text("utf-8"), name), name)
 
 
 def profile_from_toml(text: str, name: str) -> Profile:

@@ -7,13 +7,18 @@ from typing import Any
 import tomli_w
 
 from fakelowp.errors import Error, Unsupported
-from fakelowp.operators import PRODUCTS
 from fakelowp.profiles.arithmetic import Arithmetic, parse_knobs
 from fakelowp.profiles.formats import FP16, FP64, Format
 from fakelowp.profiles.tables import Table
+from fakelowp.records import Trait, record_of
 
 VERSION = 1
 MAX_TENSOR_CORE_BLOCK = 1024
+# In the order in which they are tried on each node.
+REWRITES = (
+    *("glow_defaults", "fold_constants", "fold_batch_norm", "fold_scale_and_shift", "matmul_add_to_gemm"),
+    *("cancel_quantize_pairs", "fuse_layer_norm_affine", "fuse_int8"),
+)
 
 Knobs = Mapping[str, Any]
 
@@ -77,9 +82,10 @@ class Profile:
             forced["format"] = merged["format"] = declared
         format = merged.get("format", FP16)
         accumulator = merged.get("accumulator") or format
-        core = self._tensor_core(format, accumulator) if operator in PRODUCTS else {}
+        is_product = bool(operator) and Trait.PRODUCT in record_of(operator).traits
+        core = self._tensor_core(format, accumulator) if is_product else {}
         knobs = {**_without_sites({**self.knobs, **core, **own}, forced, accumulator.is_narrow), **forced}
-        if operator not in PRODUCTS and (self.tensor_cores or knobs.get("alignment_bits")):
+        if not is_product and (self.tensor_cores or knobs.get("alignment_bits")):
             knobs |= {"alignment_bits": 0, "block": own.get("block", 0)}  # a core's block is its own
         if knobs.get("alignment_bits") and not 1 <= knobs.get("block", 0) <= MAX_TENSOR_CORE_BLOCK:
             raise Error(f"{self.name}: a tensor core needs a block from 1 to {MAX_TENSOR_CORE_BLOCK}")

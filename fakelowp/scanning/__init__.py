@@ -1,6 +1,6 @@
 """Where a model breaks under a profile (`scan`), and which nodes to keep in fp32 (`fixing`)."""
 
-from fakelowp.scanning.findings import Finding, Scan
+from fakelowp.scanning.result import Finding, Scan
 from fakelowp.scanning.scanner import scan
 
 __all__ = ["Finding", "Scan", "scan"]

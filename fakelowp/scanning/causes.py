@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fakelowp.scanning.effects import Errors, Experiments
 from fakelowp.scanning.events import Event
-from fakelowp.scanning.findings import Finding
+from fakelowp.scanning.result import Finding
 from fakelowp.scanning.stepping import REMOVABLE
 from fakelowp.scanning.survey import Survey, Suspect
 from fakelowp.scanning.trial import RESULT

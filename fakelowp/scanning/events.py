@@ -5,15 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fakelowp.graph.movement import MOVES
 from fakelowp.pages import number
+from fakelowp.records import Trait
 from fakelowp.scanning.measures import Limits, is_float, plain, relative_error
 from fakelowp.scanning.scales import Scales
-from fakelowp.scanning.trial import RESULT, Step, Trial
+from fakelowp.scanning.trial import RESULT, StepPair, Trial
 
-_ADDS = ("Add", "Sub", "Sum", "Mean")
-_PRODUCT_SUMS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
-_SUMS = ("ReduceSum", "ReduceMean", "ReduceL1", "CumSum", "AveragePool", "GlobalAveragePool", *_PRODUCT_SUMS)
 _DIFFERENCES = ("centred", "shifted")  # steps that subtract
 
 _CANCELLED = 4  # terms this many times their sum have cancelled
@@ -30,7 +27,7 @@ class Event:
     minor: bool = False
 
 
-def _worst(step: Step, among: np.ndarray | bool = True) -> int:
+def _worst(step: StepPair, among: np.ndarray | bool = True) -> int:
     """The flat index of the largest error at its own scale, where NaN counts as larger than any."""
     errors = np.nan_to_num(
         np.abs(step.got - step.want) / Scales(step.want, ulp=0).each, nan=np.inf, posinf=np.inf
@@ -52,7 +49,7 @@ class Diagnosis:
         """None if the node does nothing worse than round."""
         if not self._format.is_narrow:
             return None
-        if self._node.op in MOVES:  # only the elements that it picks matter
+        if self._node.has(Trait.MOVES):  # only the elements that it picks matter
             event = next(self._overflows(), None) or self._mild_underflow()
             return event and replace(event, step="input " + ", ".join(self._given))
         event = next(self._overflowing_inputs(), None) or next(self._overflows(), None)
@@ -140,7 +137,7 @@ class Diagnosis:
                 return self._underflow(step.name, step.want, lost)
         return None
 
-    def _stall(self, step: Step) -> Event:
+    def _stall(self, step: StepPair) -> Event:
         index = _worst(step)
         want, got = float(step.want.flat[index]), float(step.got.flat[index])
         detail = (
@@ -150,7 +147,7 @@ class Diagnosis:
 
     def _stalled_step(self) -> Event | None:
         """A sum inside an operator adds up the last larger tensor before it, so their totals should agree."""
-        if self._node.op in (*_ADDS, *_SUMS):
+        if self._node.has(Trait.ADDS | Trait.PLAIN_SUM):
             return None
         earlier = [*self._floats.values()][:1]
         for step in self._trial.steps:
@@ -165,10 +162,10 @@ class Diagnosis:
     def _fault_of_sum(self) -> Event | None:
         """Compares the worst result with the sum of the magnitudes of its terms."""
         node, result = self._node, self._trial.steps[-1]
-        if node.op not in (*_ADDS, *_SUMS):
+        if not node.has(Trait.ADDS | Trait.PLAIN_SUM):
             return None
         sizes = {name: np.abs(array) for name, array in self._floats.items()}
-        if node.op in _ADDS:
+        if node.has(Trait.ADDS):
             totals = np.broadcast_to(sum(sizes.values()), result.want.shape)
         else:
             totals = self._trial.stepper.wide_on_other_constants(node, self._trial.inputs | sizes)[
@@ -176,10 +173,10 @@ class Diagnosis:
             ]
         index = _worst(result)
         terms, want, got = (float(each.flat[index]) for each in (totals, result.want, result.got))
-        narrow_sums = node.op in _SUMS and self._arithmetic.for_sums.format.is_narrow
+        narrow_sums = node.has(Trait.SUMS) and self._arithmetic.for_sums.format.is_narrow
         if not np.isfinite(got) or (narrow_sums and terms > max(self._limits.high, _CANCELLED * abs(want))):
             return self._overflow("partial sum", terms, "has terms that add up to")
-        if node.op in _PRODUCT_SUMS and not self._arithmetic.fma:
+        if node.has(Trait.PRODUCT) and not self._arithmetic.fma:
             product = float(np.prod([float(sizes[name].max()) for name in node.inputs[:2]]))
             if product < self._format.smallest_normal:
                 detail = (

@@ -12,13 +12,13 @@ from fakelowp.backends.builtin import Emulator
 from fakelowp.backends.protocol import Backend
 from fakelowp.checking import with_fallback
 from fakelowp.errors import Error, Unsupported
+from fakelowp.frontends.loading import Sample
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.precision import float_formats
 from fakelowp.profiles import Profile
 from fakelowp.profiles.formats import BF16, FP16, FP64
-from fakelowp.scanning.findings import Finding, Scan
 from fakelowp.scanning.mixing import Mixer
-from fakelowp.scanning.samples import Sample
+from fakelowp.scanning.result import Finding, Scan
 from fakelowp.scanning.scanner import check_request, not_emulated, scan_samples
 from fakelowp.scanning.stepping import Stepper
 from fakelowp.scanning.truth import Truth, nothing_judged

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fakelowp.pages import number
 from fakelowp.profiles import Rounding
 from fakelowp.profiles.formats import format_of
 
@@ -43,6 +44,12 @@ def relative_error(got: np.ndarray, want: np.ndarray) -> float:
     # Scaling first keeps the squares in range.
     norms = float(np.linalg.norm(difference / worst)) / float(np.linalg.norm(want / scale))
     return worst / scale * max(norms, 1.0)
+
+
+def describe_error(error: float) -> str:
+    if error == float("inf"):
+        return "NaN or inf"
+    return f"{number(100 * error)}%"
 
 
 def worst_error(got: Mapping[str, np.ndarray], want: Mapping[str, np.ndarray], names: Iterable[str]) -> float:

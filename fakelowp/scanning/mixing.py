@@ -4,21 +4,19 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
-from onnx.helper import np_dtype_to_tensor_dtype
 
 from fakelowp.graph import Graph, Node
-from fakelowp.graph.coverage import is_built_in
-from fakelowp.graph.extremes import with_extremes_clamped
 from fakelowp.graph.model import claim_name
-from fakelowp.graph.movement import MOVES
-from fakelowp.graph.precision import data_positions, is_mixed
+from fakelowp.graph.precision import is_mixed, with_extremes_clamped
+from fakelowp.operators.movement.rewrites import cast_node, making, without_cast
 from fakelowp.profiles import Arithmetic
 from fakelowp.profiles.formats import BF16, FP16, FP32, format_of
+from fakelowp.records import Role, Trait
 
 FLOAT32 = np.dtype(np.float32)
 _CONVERTIBLE = (FP16, BF16, FP32)
-_SHARES_ITS_TYPE = ("Pow", "BatchNormalization")  # with its parameters, in the form that runtimes take
-_SOURCES = ("Cast", "CastLike", "ConstantOfShape")
+# Parameters share the data's type, in the form that runtimes take.
+_SHARING = (Role.DATA, Role.PARAMETER, Role.STATISTIC, Role.VARIANCE)
 
 
 class Mixer:
@@ -33,7 +31,7 @@ class Mixer:
         self._converted: dict[tuple[str, np.dtype], np.ndarray] = {}
         retyped = [node for node in graph.nodes if self._can_be_retyped(node)]
         self.carriers = {
-            node for node in retyped if node.op in (*MOVES, *_SOURCES) and self._makes_float(node)
+            node for node in retyped if node.has(Trait.MOVES | Trait.CASTS) and self._makes_float(node)
         }
         narrow_types = {dtype for name, dtype in self._dtypes.items() if self._is_narrow(name)}
         mixed = is_mixed(graph) and bool(narrow_types)
@@ -41,11 +39,9 @@ class Mixer:
         self.choices = [
             node
             for node in retyped
-            if node.op not in (*MOVES, *_SOURCES) and (not mixed or self._is_narrow(self.data_of(node)[0]))
+            if not node.has(Trait.MOVES | Trait.CASTS)
+            and (not mixed or self._is_narrow(self.data_of(node)[0]))
         ]
-        self._shape_readers = {
-            node for node in graph.nodes if node.op in ("Shape", "Size") and not node.domain
-        }
 
     def _is_convertible(self, name: str) -> bool:
         return format_of(self._dtypes.get(name)) in _CONVERTIBLE
@@ -57,15 +53,13 @@ class Mixer:
         return self._is_convertible(node.outputs[0])
 
     def _can_be_retyped(self, node: Node) -> bool:
-        if not is_built_in(node) or node.op in ("Range", "OneHot"):
+        if not node.is_built_in or node.has(Trait.STAYS_WIDE):
             return False
-        return self._makes_float(node) if node.op in _SOURCES else bool(self.data_of(node))
+        return self._makes_float(node) if _is_source(node) else bool(self.data_of(node))
 
     def _positions(self, node: Node) -> list[int]:
-        if node.op in _SHARES_ITS_TYPE:
-            positions = [*range(len(node.inputs))] if self._is_convertible(node.inputs[0]) else []
-        else:
-            positions = [0] if node.op in _SOURCES else data_positions(node)
+        has_data = any(map(self._is_convertible, node.inputs_as(Role.DATA)))
+        positions = [0] if _is_source(node) else node.positions_of(*_SHARING) if has_data else []
         return [position for position in positions if self._is_convertible(node.inputs[position])]
 
     def data_of(self, node: Node) -> list[str]:
@@ -80,7 +74,7 @@ class Mixer:
                 wanted.update(self.data_of(node) if wanted.intersection(node.outputs) else ())
             elif node in narrow_nodes:
                 wanted.update(set(node.inputs) - set(self.data_of(node)))
-            elif node not in self._shape_readers:
+            elif not node.has(Trait.READS_SHAPE):
                 wanted.update(node.inputs)
         return wanted
 
@@ -109,26 +103,23 @@ class Mixer:
                 writer.add(
                     node if node in narrow_nodes else replace(node, pinned=""), self._positions(node), dtype
                 )
-            elif data and (node in self._shape_readers or node.op in _SOURCES):
+            elif data and (node.has(Trait.READS_SHAPE) or _is_source(node)):
                 writer.add(node, [0], writer.dtypes[data[0]])
             else:
                 writer.add(node, [], None)
         return writer.finish()
 
 
+def _is_source(node: Node) -> bool:
+    """Whether it chooses its result's type."""
+    return node.has(Trait.CASTS) or bool(node.operator.makes)
+
+
+@np.errstate(over="ignore")
 def _making(node: Node, dtype: np.dtype, reads_float: bool) -> Node:
-    if node.op == "ConstantOfShape":
-        with np.errstate(over="ignore"):
-            return replace(
-                node, attributes={"value": node.attributes.get("value", np.zeros(1)).astype(dtype)}
-            )
-    if node.op not in _SOURCES:
+    if not _is_source(node):
         return node
-    if reads_float:  # the writer casts wherever that is needed
-        return replace(node, op="Identity", inputs=node.inputs[:1], attributes={})
-    return replace(
-        node, op="Cast", inputs=node.inputs[:1], attributes={"to": np_dtype_to_tensor_dtype(dtype)}
-    )
+    return without_cast(node) if reads_float else making(node, dtype, np.ndarray.astype)  # the writer casts
 
 
 class _Writer:
@@ -146,9 +137,6 @@ class _Writer:
     def _fresh(self, name: str, dtype: np.dtype) -> str:
         return claim_name(f"{name}/{format_of(dtype)}", self._taken)
 
-    def _cast(self, source: str, target: str, dtype: np.dtype, name: str) -> None:
-        self._nodes.append(Node("Cast", (source,), (target,), {"to": np_dtype_to_tensor_dtype(dtype)}, name))
-
     def _read(self, name: str, dtype: np.dtype | None) -> str:
         home = self._homes.get(name, name)
         if not name or dtype is None or self.dtypes[name] == dtype:
@@ -158,7 +146,7 @@ class _Writer:
             if name in self._graph.constants:
                 self._constants[version] = self._constant_as(name, dtype)
             else:
-                self._cast(home, version, dtype, version)
+                self._nodes.append(cast_node(home, version, dtype))
         return self._versions[name, dtype]
 
     def add(self, node: Node, positions: Collection[int], dtype: np.dtype | None) -> None:
@@ -168,8 +156,7 @@ class _Writer:
             name and self._read(name, dtype if position in positions else types[name].dtype)
             for position, name in enumerate(node.inputs)
         )
-        # LayerNormalization's statistics are fp32 whatever its data is.
-        following = node.outputs[:1] if node.op == "LayerNormalization" else node.outputs
+        following = [name for at, name in enumerate(node.outputs) if node.operator.result(at) != "statistic"]
         for name in filter(None, following if dtype is not None else ()):
             declared = types[name].dtype
             if dtype is not None and format_of(declared) and declared != dtype:
@@ -183,6 +170,6 @@ class _Writer:
         graph = self._graph
         for name, home in self._homes.items():
             dtype = np.dtype(graph.types[name].dtype)
-            self._cast(home, name, dtype, self._fresh(name, dtype))
+            self._nodes.append(cast_node(home, name, dtype, self._fresh(name, dtype)))
         mixed = replace(graph, nodes=tuple(self._nodes), constants=self._constants, mixed=True)
         return replace(mixed.pruned(), inputs=graph.inputs)

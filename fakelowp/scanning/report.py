@@ -2,9 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fakelowp.pages import render
-from fakelowp.scanning.findings import Scan, describe_error
+from fakelowp.scanning.measures import describe_error
+
+if TYPE_CHECKING:
+    from fakelowp.scanning.result import Scan
 
 WIDTH, LEFT, RIGHT = 1096, 62, 968
 _TOP, _BOTTOM = 14, 164
@@ -27,7 +31,7 @@ class LogAxis:
         return [10.0**exponent for exponent in range(self.low, self.high) if not exponent % stride]
 
 
-def _range_axis(scan: Scan) -> LogAxis:
+def _range_axis(scan: "Scan") -> LogAxis:
     """Shows the format's limits, or the tensors alone if those are far from them."""
     format = scan.profile.format
     largest = max((figures.span.largest for figures in scan.nodes if figures.span), default=1.0)
@@ -37,7 +41,7 @@ def _range_axis(scan: Scan) -> LogAxis:
     return LogAxis(math.floor(math.log10(low)), math.ceil(math.log10(high)))
 
 
-def render_report(scan: Scan) -> str:
+def render_report(scan: "Scan") -> str:
     step = (RIGHT - LEFT) / max(len(scan.nodes), 1)
     places = {figures.name: round(LEFT + step * (index + 0.5), 2) for index, figures in enumerate(scan.nodes)}
     return render(

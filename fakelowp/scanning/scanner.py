@@ -13,16 +13,16 @@ from fakelowp.backends.builtin import Emulator
 from fakelowp.checking import require_support, with_fallback
 from fakelowp.errors import Error
 from fakelowp.float_flags import default_flags
+from fakelowp.frontends.loading import Sample, load_samples
 from fakelowp.graph import Graph, Node
-from fakelowp.graph.coverage import list_by_operator
-from fakelowp.graph.precision import why_nothing_is_narrow
+from fakelowp.graph.nodes import list_by_operator
+from fakelowp.graph.precision import cast_taken, describe_cast, why_nothing_is_narrow
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.profiles import Profile, load_profile
 from fakelowp.scanning.causes import Causes
 from fakelowp.scanning.effects import Experiments
-from fakelowp.scanning.findings import Finding, NodeFigures, Scan
 from fakelowp.scanning.measures import is_float, plain
-from fakelowp.scanning.samples import Sample, load_samples
+from fakelowp.scanning.result import Finding, NodeFigures, Scan
 from fakelowp.scanning.stepping import Stepper
 from fakelowp.scanning.survey import Survey, survey
 from fakelowp.scanning.trial import RESULT
@@ -58,7 +58,7 @@ def check_request(
     if not (isinstance(tolerance, int | float) and 0 <= tolerance < float("inf")):
         raise Error(f"the tolerance must be a relative error of 0 or more, such as 0.02, not {tolerance!r}")
     for sample in samples:
-        if reason := why_nothing_is_narrow(sample.graph):
+        if reason := why_nothing_is_narrow(sample.graph, profile):
             raise Error(reason)
         require_support(with_fallback(Emulator(profile), fallback), sample.graph.bound_to(sample.feeds))
 
@@ -94,10 +94,10 @@ def scan_samples(
         notes.append(
             f"These ran in their declared types, and were not examined: {list_by_operator(foreign)}."
         )
+    if rule := cast_taken(graph, profile):
+        notes.append(describe_cast(rule))
     if not any(figures.narrow for figures in nodes.values()):
-        notes.append(
-            "No node ran in a narrow format. A model with several float types keeps those it declares."
-        )
+        notes.append("No node ran in a narrow format.")
     positions = {name: position for position, name in enumerate(nodes)}
     ranked = sorted(findings.values(), key=lambda finding: (_rank(finding), positions.get(finding.node, 0)))
     return Scan(

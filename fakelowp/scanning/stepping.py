@@ -1,33 +1,34 @@
 """Runs a graph one node at a time, each under the profile or in fp32 as the caller chooses."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from fakelowp.backends.builtin import Emulator
 from fakelowp.backends.protocol import Backend, Program
+from fakelowp.emulator.engine import EmulatorEngine
 from fakelowp.errors import Error
 from fakelowp.float_flags import process_flags
 from fakelowp.graph import Graph, Node, Tensors, TensorType
-from fakelowp.graph.extremes import with_extremes_clamped
-from fakelowp.graph.movement import MOVES, reshaping
-from fakelowp.graph.precision import data_positions, declared_format, is_mixed
-from fakelowp.graph.walk import Walk
+from fakelowp.graph.plan import resolve_as_is
+from fakelowp.graph.precision import cast_rule
+from fakelowp.graph.program import PlannedProgram
 from fakelowp.profiles import Arithmetic, Profile, load_builtin
 from fakelowp.profiles.formats import BF16, FP16, FP32, Format, format_of
+from fakelowp.records import Role, Trait
 from fakelowp.scanning.measures import is_float
 
-CASTS = ("Cast", "CastLike")
 REMOVABLE = ("overflow", "underflow", "stall")  # the events that a node can be run without
 
 
 def widened(profile: Profile) -> Profile:
     """The same recipes, and so the same steps, with no narrow rounding."""
     ieee = {"rounding": "nearest_even", "subnormals": "keep", "overflow": "inf"}
-    return profile.with_knobs(format="fp32", accumulator="fp32", fma=True, alignment_bits=0, block=0, **ieee)
+    sums = {"accumulator": "fp32", "fma": True, "alignment_bits": 0, "block": 0}
+    return profile.with_knobs(format="fp32", cast="all", **sums, **ieee)
 
 
 def _spared(profile: Profile, arithmetic: Arithmetic, events: Collection[str]) -> Profile:
@@ -38,9 +39,8 @@ def _spared(profile: Profile, arithmetic: Arithmetic, events: Collection[str]) -
         names = [
             f"e8m{each.mantissa_bits}" if each.is_narrow else each.name for each in (format, accumulator)
         ]
-    return replace(profile, tensor_cores=()).with_knobs(
-        format=names[0], accumulator=names[1], alignment_bits=0
-    )
+    plain = replace(profile, tensor_cores=())
+    return plain.with_knobs(format=names[0], accumulator=names[1], alignment_bits=0, cast="all")
 
 
 class Stepper:
@@ -51,9 +51,11 @@ class Stepper:
 
     def __init__(self, graph: Graph, profile: Profile, fallback: Backend | None) -> None:
         self.graph, self.profile, self._fallback = graph, profile, fallback
-        self._narrow = Emulator(replace(profile, rewrites=()))
-        self._wide = Emulator(widened(self._narrow.profile))
-        self._mixed = is_mixed(graph)
+        self._mixed = cast_rule(graph, profile) == "declared"
+        self._narrow = replace(profile, rewrites=()).with_knobs(cast=cast_rule(graph, profile))
+        self._wide = widened(self._narrow)
+        self._plan = resolve_as_is(graph, self._narrow)
+        self._steps = {step.node: step for step in self._plan.steps}
         self._wide_programs: dict[Node, Program] = {}
         # Feeds and constants, also once they are reshaped: their first rounding is still to come.
         self.given = {*graph.inputs, *graph.constants}
@@ -62,21 +64,21 @@ class Stepper:
             self._sort(node)
 
     def _sort(self, node: Node) -> None:
-        if node.domain or node.op not in (*MOVES, *CASTS):
+        if not node.has(Trait.MOVES | Trait.CASTS):
             return
         graph = self.graph
         floats = [name for name in node.inputs if name and self._format(name)]
         given = [name for name in floats if name in self.given]
-        if node.op in CASTS:
+        if node.has(Trait.CASTS):
             target = self._format(node.outputs[0])
             passes = node.inputs[0] in given and bool(target and (target.is_narrow or not self._mixed))
         else:
             constant = not graph.constant_names.isdisjoint(node.outputs)
-            passes = given == floats and (constant or not floats or node.op in reshaping.OPERATORS)
+            passes = given == floats and (constant or not floats or node.has(Trait.RESHAPES))
         if passes and not any(name in graph.outputs and self._format(name) for name in node.outputs):
             self.given.update(node.outputs)
             self._moves.add(node)
-        elif node.op in MOVES and floats and not given:
+        elif node.has(Trait.MOVES) and floats and not given:
             self._moves.add(node)
 
     def _format(self, name: str) -> Format | None:
@@ -90,36 +92,24 @@ class Stepper:
         return node not in self._moves and not node.domain
 
     def _falls_back(self, node: Node) -> bool:
-        return not self._narrow.supports(node, self.graph)
+        return not Emulator(self._narrow).supports(node, self.graph)
 
     def arithmetic(self, node: Node, of_result: bool = False) -> Arithmetic:
         """A Cast alone reads in one arithmetic and writes in another."""
-        declared = declared_format(node, [self._format(name) if name else None for name in node.inputs])
-        if of_result and node.op in CASTS:
-            declared = self._format(node.outputs[0]) or declared
-        return self._chooser.arithmetic(node, declared)
-
-    @cached_property
-    def _chooser(self) -> Walk:
-        return self._narrow.compile(Graph((), {}, (), mixed=self._mixed))
+        step = self._steps[node]
+        if of_result and node.has(Trait.CASTS) and (target := step.outputs[0].format):
+            return self._plan.arithmetic_of(node, target)
+        return step.arithmetic
 
     @cached_property
     def _dying(self) -> Mapping[Node, list[str]]:
-        last = {name: node for node in self.graph.nodes for name in (*node.inputs, *node.outputs) if name}
-        dying = defaultdict(list)
-        for name, node in last.items():
-            if name not in self.graph.outputs:
-                dying[node].append(name)
-        return dying
+        return {step.node: frees for step, _, frees in self._plan.schedule}
 
     def start(self, feeds: Tensors) -> Tensors:
         return {**self.graph.constants, **feeds}
 
     def start_narrow(self, feeds: Tensors) -> Tensors:
-        if self._mixed:
-            return self.start(feeds)
-        arithmetic, constants = self._narrow.profile.arithmetic(), self.graph.constants
-        return {name: with_extremes_clamped(array, arithmetic) for name, array in constants.items()} | feeds
+        return {name: self._plan.constant(name) for name in self.graph.constants} | feeds
 
     def advance(self, node: Node, live: Tensors, outputs: Tensors) -> None:
         live.update(outputs)
@@ -148,13 +138,9 @@ class Stepper:
 
     def _parts(self, node: Node, live: Tensors, parts: Tensors, numbers: Mapping[str, int]) -> Tensors:
         """A move is run on its inputs' numbers. Any other node leaves the parts where they are."""
-        data = [
-            name
-            for position in data_positions(node)
-            if (name := node.inputs[position]) and is_float(live[name])
-        ]
+        data = [name for name in node.inputs_as(Role.DATA) if is_float(live[name])]
         known = [parts[name] for name in data if name in parts]
-        if node.domain or node.op not in MOVES:
+        if not node.has(Trait.MOVES):
             return dict.fromkeys(filter(None, node.outputs), known[0]) if known else {}
         if not known and len(data) < 2:
             return {}
@@ -170,42 +156,39 @@ class Stepper:
         if moved := self._moved(node, live):
             return moved
         if node not in self._wide_programs:  # kept, since it holds the packed weights
-            self._wide_programs[node] = self._compile(replace(node, pinned=""), live, self._wide, mixed=False)
+            self._wide_programs[node] = self._compile(replace(node, pinned=""), live, self._wide)
         return _call(self._wide_programs[node], node, live, steps)
 
     def wide_on_other_constants(self, node: Node, live: Tensors) -> Tensors:
-        return _call(self._compile(replace(node, pinned=""), live, self._wide, mixed=False), node, live, None)
+        return _call(self._compile(replace(node, pinned=""), live, self._wide), node, live, None)
 
     def narrow(self, node: Node, live: Tensors, steps: Tensors | None = None) -> Tensors:
-        return self._moved(node, live) or _call(
-            self._compile(node, live, self._narrow, self._mixed), node, live, steps
-        )
+        return self._moved(node, live) or _call(self._compile(node, live, self._narrow), node, live, steps)
 
     def narrow_without(self, events: Collection[str], node: Node, live: Tensors) -> Tensors:
         if self._falls_back(node):
             return self.wide(node, live)
-        profile = load_builtin(node.pinned) if node.pinned else self._narrow.profile
+        profile = load_builtin(node.pinned) if node.pinned else self._narrow
         arithmetic = self.arithmetic(node, of_result=True)
         if not arithmetic.format.is_narrow:
             arithmetic = self.arithmetic(node)
-        emulator = Emulator(_spared(profile, arithmetic, events))
-        return _call(self._compile(replace(node, pinned=""), live, emulator, mixed=False), node, live, None)
+        spared = _spared(profile, arithmetic, events)
+        return _call(self._compile(replace(node, pinned=""), live, spared), node, live, None)
 
     def _moved(self, node: Node, live: Tensors) -> Tensors | None:
         """Moves give views here, so that a transposed weight is not held twice."""
         if node not in self._moves:
             return None
-        arrays = [live[name] if name else None for name in node.inputs]
+        arrays: list[Any] = [live[name] if name else None for name in node.inputs]
         try:
-            results = arrays[0] if node.op in CASTS else MOVES[node.op](*arrays, **node.attributes)
+            results = arrays[:1] if node.has(Trait.CASTS) else node.operator.exactly(arrays, node.settings)
         except (Error, ValueError, LookupError, TypeError, ArithmeticError):
-            return None  # the walk will meet the same fault, and explain it
-        results = results if isinstance(results, tuple | list) else [results]
-        named = {name: np.asarray(each) for name, each in zip(node.outputs, results, strict=False) if name}
+            return None  # the engine will meet the same fault, and explain it
+        named = {name: each for name, each in zip(node.outputs, results, strict=False) if name}
         return named if len(results) >= len(node.outputs) else None
 
     @process_flags
-    def _compile(self, node: Node, live: Tensors, emulator: Emulator, mixed: bool) -> Program:
+    def _compile(self, node: Node, live: Tensors, profile: Profile) -> Program:
         graph, constants, inputs = self.graph, {}, {}
         for name in filter(None, node.inputs):
             array, declared = live[name], graph.types[name].dtype
@@ -213,12 +196,12 @@ class Stepper:
                 constants[name] = array
             else:
                 inputs[name] = TensorType(array.dtype if declared is None else declared, array.shape)
-        piece = Graph((node,), inputs, tuple(filter(None, node.outputs)), constants, mixed=mixed)
-        if self._fallback and not emulator.supports(node, piece):
-            if emulator is self._wide:
-                return _in_float32(self._fallback, piece)
-            return self._fallback.compile(piece)
-        return emulator.compile(piece)
+        piece = Graph((node,), inputs, tuple(filter(None, node.outputs)), constants)
+        if self._fallback and self._falls_back(node):
+            return (
+                _in_float32(self._fallback, piece) if profile is self._wide else self._fallback.compile(piece)
+            )
+        return PlannedProgram(piece, profile, EmulatorEngine())  # a replay would keep every node's buffers
 
 
 def _in_float32(backend: Backend, piece: Graph) -> Program:
@@ -241,7 +224,7 @@ def _in_float32(backend: Backend, piece: Graph) -> Program:
 @process_flags
 def _call(program: Program, node: Node, live: Tensors, steps: Tensors | None) -> Tensors:
     feeds = {name: live[name] for name in node.inputs if name}
-    if steps is None or not isinstance(program, Walk):
+    if steps is None or not isinstance(program, PlannedProgram):
         return program(feeds)
 
     def keep(node: Node, name: str, array: np.ndarray) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 from fakelowp.errors import Error, Unsupported
 from fakelowp.graph import Node, Tensors
 from fakelowp.scanning.events import Diagnosis, Event
-from fakelowp.scanning.findings import NodeFigures
 from fakelowp.scanning.measures import Span, is_float, plain, relative_error
+from fakelowp.scanning.result import NodeFigures
 from fakelowp.scanning.stepping import Stepper
 from fakelowp.scanning.trial import Trial
 from fakelowp.scanning.truth import Truth

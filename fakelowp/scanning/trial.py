@@ -14,7 +14,7 @@ RESULT = "result"
 
 
 @dataclass(frozen=True)
-class Step:
+class StepPair:
     name: str
     got: np.ndarray
     want: np.ndarray
@@ -50,21 +50,16 @@ class Trial:
         return worst_error(self.got, self.want, self.node.outputs)
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[StepPair]:
         """The float steps that both runs took, in order, and then the results."""
         pairs = [(name, got, self._want_steps.get(name)) for name, got in self._got_steps.items()]
-        pairs += [
-            ("square" if self._squares() else RESULT, got, self.want[name]) for name, got in self.got.items()
-        ]
+        result = pairs.pop()[0] if [*self._got_steps] == ["square"] else RESULT
+        pairs += [(result, got, self.want[name]) for name, got in self.got.items()]
         return [
-            Step(name, plain(got), plain(want))
+            StepPair(name, plain(got), plain(want))
             for name, got, want in pairs
             if want is not None and want.size and is_float(want) and got.shape == want.shape
         ]
-
-    def _squares(self) -> bool:
-        op, names = self.node.op, self.node.inputs
-        return (op == "Mul" and names[0] == names[1]) or (op == "Pow" and (self.inputs[names[1]] == 2).all())
 
     def damaged(self) -> Tensors:
         """The wide run's outputs with this node's own error in them, and no other."""

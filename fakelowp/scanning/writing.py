@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 
 from fakelowp.errors import Error
-from fakelowp.escaping import one_line
 from fakelowp.files import replacing
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.export import save_onnx
+from fakelowp.printing import one_line
 from fakelowp.profiles.formats import Format, format_of
+from fakelowp.records import Trait
 from fakelowp.scanning.measures import Span
-from fakelowp.scanning.stepping import CASTS
 
 _INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 _NAMED = 5  # names in one sentence; the JSON has them all
@@ -102,7 +102,7 @@ def _changes(before: Graph, after: Graph) -> Changes:
             changes["added_casts"].append(name)
             continue
         was, now = _result_format(old[name], before), _result_format(node, after)
-        if old[name].op in CASTS and (was != now or node.op not in CASTS):
+        if old[name].has(Trait.CASTS) and (was != now or not node.has(Trait.CASTS)):
             changes["changed_casts"].append(name)
         elif was and now and was != now:
             changes["narrowed_nodes" if now.is_narrow else "widened_nodes"].append(name)

@@ -1,7 +1,9 @@
 """What can be swept, under which names, and how a name becomes a case."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -9,34 +11,30 @@ import numpy as np
 
 from fakelowp.errors import Error, unknown
 from fakelowp.float_flags import default_flags
-from fakelowp.operators import COMPUTING
+from fakelowp.frontends.caffe2.operators.fakes import FAKES, SAME_CASES, pin_of
 from fakelowp.profiles import Format, parse_format
 from fakelowp.profiles.formats import format_of
-from fakelowp.strategies.builders import (
-    elementwise,
-    embeddings,
-    movement,
-    nets,
-    normalization,
-    products,
-    quantized,
-    reductions,
-    windows,
-)
-from fakelowp.strategies.builders.caffe2_names import caffe2_builders
-from fakelowp.strategies.builders.graphs import RandomGraphs
+from fakelowp.records import Trait, names_with
 from fakelowp.strategies.case import Blueprint, Case
-from fakelowp.strategies.sketch import Builder, Choose, Layer, Sketch
+from fakelowp.strategies.sketch import Builder, Choose, Drawn, Layer, Sketch, cases, nets
 from fakelowp.strategies.values import EXHAUSTIVE, REGIMES
 
-_MODULES = (elementwise, reductions, products, windows, normalization, quantized, embeddings, movement, nets)
-BUILDERS: dict[str, Builder] = {name: each for module in _MODULES for name, each in module.BUILDERS.items()}
-BUILDERS["Graph"] = RandomGraphs(BUILDERS)
-BUILDERS |= caffe2_builders(BUILDERS)
 
-NETS = (*nets.BUILDERS, "Graph")
+def _pinned(fake: str, twin: Callable[..., Any], s: Sketch, *inputs: Drawn) -> Any:
+    s.pinned = pin_of(fake)
+    return twin(s, *inputs)
+
+
+def _fake(name: str, twin: Builder) -> Builder:
+    if isinstance(twin, Layer):
+        return replace(twin, apply=partial(_pinned, name, twin.apply))
+    return partial(_pinned, name, twin)
+
+
+BUILDERS = cases.all | {alias: cases.all[name] for alias, name in SAME_CASES.items()}
+BUILDERS |= {name: _fake(name, cases.all[fake.twin]) for name, fake in FAKES.items()}
 # What a sweep covers when no operator is named. The other names are special cases or parts of these.
-DEFAULT = (*COMPUTING, *NETS)
+DEFAULT = (*names_with(Trait.COMPUTES), *nets.all)
 
 _EXHAUSTIVE_AT, _EXHAUSTIVE_EVERY = 10, 100
 _GOLDEN_RATIO = 1.618033988749895

@@ -15,9 +15,10 @@ import numpy as np
 
 from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.profiles.formats import BF16, FP16
+from fakelowp.records import Registry
 from fakelowp.strategies.case import Blueprint, Case
 from fakelowp.strategies.sizes import LONGEST, likely_sizes
-from fakelowp.strategies.values import EXHAUSTIVE, FOR_LONG_SUMS, PATTERNS, Role, Shape, draw_values
+from fakelowp.strategies.values import EXHAUSTIVE, FOR_LONG_SUMS, PATTERNS, Shape, Use, draw_values
 
 Option = TypeVar("Option")
 Choose = Callable[[Sequence[Any]], Any]
@@ -25,7 +26,7 @@ Choose = Callable[[Sequence[Any]], Any]
 MOST_ELEMENTS = 2**14
 
 
-class Tensor(NamedTuple):
+class Drawn(NamedTuple):
     name: str
     shape: Shape
 
@@ -53,7 +54,7 @@ class Sketch:
         self._scope = ""
         self._all_constant = False
         self.nodes: list[Node] = []
-        self.floats: list[Tensor] = []  # the inputs and results that later nodes may read again
+        self.floats: list[Drawn] = []  # the inputs and results that later nodes may read again
         self.exposed: list[str] = []  # outputs of the graph, although a node reads them
         self.pinned = ""  # the arithmetic of every node, as for a fake operator
         self.format = blueprint.format
@@ -108,7 +109,7 @@ class Sketch:
             sizes[axis] = self.size(f"size {axis}", int(axis not in axes[empty]), most, beside, not sizes)
         return tuple(sizes[axis] for axis in axes)
 
-    def axis(self, x: Tensor, first: int = 0) -> int:
+    def axis(self, x: Drawn, first: int = 0) -> int:
         """An axis from `first` on, most often the longest, counted from either end."""
         axes = range(-1, first - x.rank - 1, -1)
         axis = self.pick("axis", (*axes, *[max(axes, key=x.shape.__getitem__)] * len(axes)))
@@ -151,7 +152,7 @@ class Sketch:
         return array[tuple(map(slice, starts, starts + wanted))].reshape(shape).copy()
 
     def values(
-        self, label: str, shape: Shape, scale: float = 1.0, dtype: Any = None, role: Role = "factor"
+        self, label: str, shape: Shape, scale: float = 1.0, dtype: Any = None, role: Use = "factor"
     ) -> np.ndarray:
         """Floats of the case's regime."""
         dtype, role = np.dtype(dtype or self.dtype), role if self._arrays else "first"
@@ -167,35 +168,35 @@ class Sketch:
         """Whole numbers from 0 up to `end`."""
         return np.asarray(self.array(label, shape, lambda rng: rng.integers(end, size=shape)) % end, dtype)
 
-    def feed(self, label: str, array: Any) -> Tensor:
+    def feed(self, label: str, array: Any) -> Drawn:
         return self._store(self._feeds, label, array)
 
-    def constant(self, label: str, array: Any, dtype: Any = None) -> Tensor:
+    def constant(self, label: str, array: Any, dtype: Any = None) -> Drawn:
         return self._store(self._constants, label, np.asarray(array, dtype))
 
-    def weight(self, label: str, array: Any) -> Tensor:
+    def weight(self, label: str, array: Any) -> Drawn:
         """A constant or an input, as the case has it."""
         mixed = self._weights == "mixed" and self.rarely(f"{label} is constant")
         constant = self._all_constant or self._weights == "constants" or mixed
         return self._store(self._constants if constant else self._feeds, label, array)
 
-    def _store(self, place: Tensors, label: str, array: Any) -> Tensor:
+    def _store(self, place: Tensors, label: str, array: Any) -> Drawn:
         place[self._scope + label] = np.asarray(array)
-        return Tensor(self._scope + label, np.shape(array))
+        return Drawn(self._scope + label, np.shape(array))
 
-    def data(self, label: str, shape: Shape, positive: bool = False) -> Tensor:
+    def data(self, label: str, shape: Shape, positive: bool = False) -> Drawn:
         values = self.values(label, shape)
         self.floats.append(self.feed(label, np.abs(values) if positive else values))
         return self.floats[-1]
 
-    def parameter(self, label: str, shape: Shape, scale: float = 1.0) -> Tensor:
+    def parameter(self, label: str, shape: Shape, scale: float = 1.0) -> Drawn:
         return self.weight(label, self.values(label, shape, scale))
 
-    def addend(self, label: str, shape: Shape) -> Tensor:
+    def addend(self, label: str, shape: Shape) -> Drawn:
         """A parameter that is added to a product."""
         return self.weight(label, self.values(label, shape, role="addend"))
 
-    def operand(self, label: str, shape: Shape) -> Tensor:
+    def operand(self, label: str, shape: Shape) -> Drawn:
         """A new parameter, or an earlier tensor of this shape, as in a residual connection."""
         earlier = [each for each in self.floats if each.shape == shape]
         if earlier and not self._all_constant and self.rarely(f"{label} is reused", 2 if self.nodes else 10):
@@ -205,13 +206,13 @@ class Sketch:
     def add(
         self,
         op: str,
-        inputs: Sequence[Tensor | None],
+        inputs: Sequence[Drawn | None],
         shape: Shape,
         *,
         also: Sequence[str] = (),
         is_float: bool = True,
         **attributes: Any,
-    ) -> Tensor:
+    ) -> Drawn:
         """Adds a node, and returns its first output, which has this shape. `also` names the others."""
         name = self._scope + op.lower()
         while any(node.name == name for node in self.nodes):
@@ -226,7 +227,7 @@ class Sketch:
         }
         outputs = (name, *(f"{name}_{each}" for each in also))
         self.nodes.append(Node(op, tuple(names), outputs, given, pinned=self.pinned))
-        result = Tensor(name, tuple(shape))
+        result = Drawn(name, tuple(shape))
         if is_float:
             self.floats.append(result)
         if name in self._given.cuts and (array := self._kept(name, result.shape)) is not None:
@@ -248,6 +249,9 @@ class Sketch:
 
 Builder = Callable[[Sketch], object]
 
+cases = Registry[Builder]("cases")
+nets = Registry[Builder]("cases")  # those of several operators
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -256,7 +260,7 @@ class Layer:
     The other fields describe the input that it gets when it is swept alone.
     """
 
-    apply: Callable[[Sketch, Tensor], Tensor]
+    apply: Callable[[Sketch, Drawn], Drawn]
     ranks: Sequence[int] = (1, 1, 2, 2, 2, 3, 3, 4, 0)
     main: int | None = None
     empty: tuple[int | None, ...] = (None,)  # a slice of the axes that may be empty
@@ -264,7 +268,7 @@ class Layer:
     positive: bool = False  # whether it is undefined below zero
     unary: bool = False  # whether one run can try every input
 
-    def __call__(self, s: Sketch) -> Tensor:
+    def __call__(self, s: Sketch) -> Drawn:
         positive = self.positive and s.regime != EXHAUSTIVE and not s.rarely("negative inputs", 4)
         shape = s.shape(self.ranks, self.main, slice(*self.empty), self.most)
         return self.apply(s, s.data("x", shape, positive))
@@ -272,3 +276,17 @@ class Layer:
 
 BATCH_ONLY = (1,)
 NEVER = (0,)
+
+
+class Probe(NamedTuple):
+    """The inputs on which `probe` learns an operator's arithmetic."""
+
+    shapes: tuple[Shape, ...] = ((512,),)
+    terms: int = 0  # in each sum
+    variants: tuple[dict[str, Any], ...] = ({},)  # of the attributes
+    long: Shape = ()  # an input with more terms than a narrow format can count
+    as_product: Callable[[np.ndarray, np.ndarray], Tensors] | None = None  # feeds that make it give a @ b
+    apart: Callable[..., str] = lambda **attributes: ""  # names a form that is another computation
+
+
+probes = Registry[Probe]("cases")

@@ -14,7 +14,7 @@ from fakelowp.float_flags import default_flags
 from fakelowp.profiles.formats import BF16, FP16, FP32, Format, format_of
 
 Shape = tuple[int, ...]
-Role = Literal["first", "factor", "addend"]
+Use = Literal["first", "factor", "addend"]
 Flavour = Callable[[np.random.Generator, Shape, Format], np.ndarray]
 
 EXHAUSTIVE = "exhaustive"
@@ -213,7 +213,7 @@ def draw_values(
     format: Format,
     dtype: np.dtype,
     *,
-    role: Role = "first",
+    role: Use = "first",
     scale: float = 1.0,
 ) -> np.ndarray:
     """`scale` tames ordinary weights. A dtype wider than the format often gets values that need rounding."""

@@ -15,8 +15,9 @@ import numpy as np
 from fakelowp import __version__
 from fakelowp.backends import Backend
 from fakelowp.backends.loading import Spec
+from fakelowp.backends.protocol import abilities_of
 from fakelowp.backends.registry import ENTRY_POINT_GROUP
-from fakelowp.checking.running import profile_of
+from fakelowp.checking.programs import profile_of
 from fakelowp.errors import Error
 from fakelowp.files import file_sha256, user_path
 from fakelowp.sweeps.pairs import Pair, load_bench
@@ -54,7 +55,7 @@ def _own_build() -> str:
 
 
 def _backend_build(text: str, backend: Backend) -> str:
-    versions = getattr(backend, "versions", None) or {}
+    versions = abilities_of(backend).versions
     parts = sorted(f"{name} {version}" for name, version in versions.items())
     if profile := profile_of(backend):
         parts.append(f"profile {hashlib.sha256(profile.to_toml().encode()).hexdigest()[:16]}")

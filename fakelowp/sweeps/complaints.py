@@ -4,7 +4,7 @@ import hashlib
 import re
 from itertools import groupby
 
-from fakelowp.checking import Finding, Verdict
+from fakelowp.checking import Result, Verdict
 
 _MOST_WORDS = 40
 _MOST_LAST_LINES = 12
@@ -29,7 +29,7 @@ _WORD = re.compile(rf"{_CODE}|{_SOURCE_FILE.pattern}|\w+")
 _RELEASED_VARYING = re.compile(r"""'[^']*'|"[^"]*"|\[[^\]]*\]|\([^)]*\)|\S*[/\\]\S*|\w*\d[\w.]*""")
 
 
-def complaint(finding: Finding) -> str:
+def complaint(finding: Result) -> str:
     """A sentence for each line, less stack frames, the graph's names, folders, sizes and addresses."""
     graph, blamed = finding.graph, finding.against if finding.blames_against else finding.backend
     names = {name for node in graph.nodes for name in (node.name, *node.inputs, *node.outputs)}
@@ -51,7 +51,7 @@ def released_complaint(headline: str) -> str:
     return " ".join(re.findall(r"[^\W\d]+", _RELEASED_VARYING.sub(" ", first_line))[:10])
 
 
-def _text(finding: Finding) -> str:
+def _text(finding: Result) -> str:
     message, stderr = finding.message, finding.stderr
     if finding.verdict in (Verdict.CRASH, Verdict.HANG):
         message = re.sub(r" (during|to) `\w+`.*", "", message)  # `supports` may compile and run too

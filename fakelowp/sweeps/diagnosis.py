@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fakelowp.checking import Finding, Verdict, localise
+from fakelowp.checking import Result, Verdict, localise
 from fakelowp.dumps import Dump
 from fakelowp.errors import Error
 from fakelowp.graph import Tensors
@@ -21,11 +21,11 @@ _ORDINARY_DRAWS = 4
 _MOST_SETTINGS = 3
 
 
-def culprit_of(finding: Finding) -> str:
+def culprit_of(finding: Result) -> str:
     return "+".join(dict.fromkeys(node.op for node in finding.graph.nodes))
 
 
-def shrunk(examples: Examples, case: Case, finding: Finding) -> tuple[Case, Finding]:
+def shrunk(examples: Examples, case: Case, finding: Result) -> tuple[Case, Result]:
     """A smaller case with the same symptom, so that one fault cannot slip into another."""
     smallest = finding
     local = localise(finding) if len(finding.graph.nodes) > 1 else finding
@@ -56,7 +56,7 @@ def settings_of(dump: Dump) -> list[str]:
     return [match for match in dump.matches[:_MOST_SETTINGS] if match.count("=") == 1]
 
 
-def signs_of(examples: Examples, case: Case, finding: Finding, dump: Dump, seen: list[str]) -> list[str]:
+def signs_of(examples: Examples, case: Case, finding: Result, dump: Dump, seen: list[str]) -> list[str]:
     """The settings that each explain the failure. Failing that its symptoms, which any fault may share."""
     if settings := settings_of(dump):
         return settings

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fakelowp.checking import Finding, examine
-from fakelowp.checking.drawing import draw_tensors
+from fakelowp.checking import Result, examine
 from fakelowp.checking.gradients import float_outputs, with_weights_as_inputs
+from fakelowp.checking.random_feeds import draw_tensors
 from fakelowp.errors import Error
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.custom import CUSTOM_OPERATORS
@@ -17,12 +17,12 @@ from fakelowp.sweeps.pairs import Bench
 from fakelowp.sweeps.settings import MOST_EXAMPLES, fits
 
 if TYPE_CHECKING:
-    from fakelowp.library.operator import Operator
+    from fakelowp.library.operator import LibraryOperator
 
 _DRAWS_FOR_A_CUSTOM_CASE = 200
 
 
-def _custom() -> "dict[str, Operator]":
+def _custom() -> "dict[str, LibraryOperator]":
     if not CUSTOM_OPERATORS:
         return {}
     from fakelowp.library.cases import sweepable
@@ -83,7 +83,7 @@ class Examples:
 
         return as_custom(self._custom, case.graph, case.feeds)
 
-    def examine(self, case: Case) -> Finding | None:
+    def examine(self, case: Case) -> Result | None:
         """None if a custom operator declines the case."""
         runnable = self._runnable(case)
         if not runnable:

@@ -11,11 +11,11 @@ from typing import Protocol
 from fakelowp import __version__
 from fakelowp.sweeps.builds import changes, shared_code
 from fakelowp.sweeps.known import Known, marked
-from fakelowp.sweeps.plan import Cell, Plan
+from fakelowp.sweeps.plan import Cell, SweepPlan
 from fakelowp.sweeps.records import FIXED, FLAKY, STILL_FAILING, Cause, Night, Tally
 from fakelowp.sweeps.shelf import Shelf
 from fakelowp.sweeps.store import Store
-from fakelowp.sweeps.tasks import Diagnose, Outcome, Replay, Search, Setup
+from fakelowp.sweeps.tasks import Diagnose, ExampleSearch, Outcome, Replay, Setup
 from fakelowp.sweeps.triage import grouped, joined, same_cause
 from fakelowp.sweeps.workers import Workers, spread
 
@@ -37,7 +37,7 @@ def _now() -> str:
 class NightRun:
     """The caller locks the plan with `Store.turn`, so that two runs of it cannot overlap."""
 
-    def __init__(self, plan: Plan, store: Store, workers: Workers | None, progress: Progress) -> None:
+    def __init__(self, plan: SweepPlan, store: Store, workers: Workers | None, progress: Progress) -> None:
         self._plan, self._store, self._workers, self._progress = plan, store, workers, progress
         self._shelf = Shelf(store)
         code = shared_code(plan.libraries)
@@ -139,7 +139,7 @@ class NightRun:
             remark = f"{examples:,} examples, {failed:,} failed"
             self._progress.update(examples if plan.examples else self._night.seconds, remark)
 
-    def _shards(self, deadline: float) -> Iterator[Search]:
+    def _shards(self, deadline: float) -> Iterator[ExampleSearch]:
         """Every cell gets a shard before any gets another, so that a time limit is shared evenly."""
         number, seed, cells = self.number, self._night.seed, self._order
         for start in range(0, max(cell.examples for cell in cells), SHARD):
@@ -151,11 +151,11 @@ class NightRun:
                 if seconds <= 0:
                     return
                 indices = range(start, min(start + SHARD, cell.examples))
-                yield Search(
+                yield ExampleSearch(
                     self._setups[cell.name], name, cell.name, cell.operator, number, seed, indices, seconds
                 )
 
-    def _record_shard(self, task: Search, outcome: Outcome) -> None:
+    def _record_shard(self, task: ExampleSearch, outcome: Outcome) -> None:
         store, wrote_a_dump = self._store, False
         with store.transaction():
             store.mark_done(self.number, task.name)

@@ -10,8 +10,9 @@ import numpy as np
 from fakelowp.backends import Backend, load_backend
 from fakelowp.backends.builtin import PROFILE_BACKENDS
 from fakelowp.backends.loading import Spec
+from fakelowp.backends.protocol import abilities_of
 from fakelowp.checking import baseline_for, choose_criterion
-from fakelowp.checking.running import profile_of
+from fakelowp.checking.programs import profile_of
 from fakelowp.comparison import Criterion
 from fakelowp.errors import Error
 from fakelowp.files import user_path
@@ -77,7 +78,7 @@ def load_bench(pair: Pair) -> Bench:
     criterion = choose_criterion(given, backend, against)
     sides = (backend, against)
     for side in sides:
-        if pair.gradients and not (hasattr(side, "gradients") or profile_of(side)):
+        if pair.gradients and not (abilities_of(side).gradients or profile_of(side)):
             raise Error(f"{side.name} computes no gradients")
 
     formats = [profile.format for side in sides if (profile := profile_of(side))]
@@ -85,7 +86,7 @@ def load_bench(pair: Pair) -> Bench:
     formats = [format for format in formats if format != FP64]
     dtype = float_dtype(pair.dtype) if pair.dtype else None
     if dtype is None and is_real:
-        preferred = [name for side in sides if (name := getattr(side, "preferred_format", None))]
+        preferred = [name for side in sides if (name := abilities_of(side).preferred_format)]
         dtype = float_dtype(preferred[0]) if preferred else FP16.dtype
     elif dtype is None and criterion.kind == "bound" and formats:  # which judges by the graph's type
         dtype = formats[0].dtype or FP32.dtype

@@ -38,7 +38,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     cells: tuple[Cell, ...]
     seed: int | None = None  # None: a new one each night
     seconds: float | None = None
@@ -66,7 +66,7 @@ class Plan:
         return None if MOST_EXAMPLES in counts else sum(counts)
 
 
-def make_plan(file: Path | None = None, **given: Any) -> Plan:
+def make_plan(file: Path | None = None, **given: Any) -> SweepPlan:
     """`given` has a plan's keys, and wins over the file. None leaves a key unset."""
     overrides = parse_settings({k: v for k, v in given.items() if v is not None}, PLAN_KEYS, "the command")
     written, sections = _read(file) if file else ({}, [{}])
@@ -100,7 +100,7 @@ def make_plan(file: Path | None = None, **given: Any) -> Plan:
     if max_disk < LEAST_MAX_DISK:
         raise Error(f"max_disk must be at least 100kB, to hold one night's results, not {max_disk:,} bytes")
     known = folder_of("known") / user_path(settings["known"]) if "known" in settings else None
-    return Plan(
+    return SweepPlan(
         tuple(cell for cell in cells.values() if cell.examples),
         settings.get("seed"),
         settings.get("time"),

@@ -10,7 +10,7 @@ from fakelowp.dumps import read_dump, write_dump
 from fakelowp.errors import Error
 from fakelowp.sweeps.known import add_known, marked, read_known
 from fakelowp.sweeps.night import NightRun, Progress
-from fakelowp.sweeps.plan import Plan
+from fakelowp.sweeps.plan import SweepPlan
 from fakelowp.sweeps.records import FIXED, Interruption
 from fakelowp.sweeps.store import open_store
 from fakelowp.sweeps.summary import Failure, Summary, summarise_night
@@ -18,7 +18,7 @@ from fakelowp.sweeps.workers import start_workers
 
 
 def sweep(
-    plan: Plan,
+    plan: SweepPlan,
     progress: Progress,
     out: Path | None = None,
     jobs: int = 1,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fakelowp.checking import Finding, Verdict
+from fakelowp.checking import Result, Verdict
 from fakelowp.comparison.tensor import TensorComparison
 from fakelowp.sweeps.complaints import complaint, released_complaint
 
@@ -19,7 +19,7 @@ _BY_GRAVITY = (
 _LAST_BITS = 3
 
 
-def symptom(finding: Finding) -> str:
+def symptom(finding: Result) -> str:
     comparison = finding.comparison
     if finding.verdict != Verdict.WRONG_ANSWER or comparison is None:
         return f"{finding.verdict}: {complaint(finding)}"

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fakelowp.checking import Finding, Verdict, examine, localise, make_dump
+from fakelowp.checking import Result, Verdict, examine, localise, make_dump
 from fakelowp.checking.replaying import reproduced
 from fakelowp.comparison.report import ULP_BINS
 from fakelowp.dumps import Dump
@@ -60,7 +60,7 @@ def _prepare(setup: Setup) -> Bench:
 
 
 @dataclass(frozen=True)
-class Search:
+class ExampleSearch:
     """A shard: runs some examples, and keeps the smallest failure of each kind as it happened."""
 
     setup: Setup
@@ -78,7 +78,7 @@ class Search:
     def __call__(self) -> Outcome:
         examples = Examples(_prepare(self.setup), self.operator)
         deadline, tally = time.monotonic() + self.seconds, Tally()
-        leads: dict[tuple[str, str], tuple[Cause, Finding]] = {}
+        leads: dict[tuple[str, str], tuple[Cause, Result]] = {}
         for index in self.indices:
             case = examples.draw(self.seed, index)
             finding = examples.examine(case)
@@ -99,7 +99,7 @@ class Search:
             tally,
         )
 
-    def _lead(self, case: Case, index: int, finding: Finding) -> Cause:
+    def _lead(self, case: Case, index: int, finding: Result) -> Cause:
         example = Example(*complexity(case), self.operator, index, self.seed, finding.headline)
         local = localise(finding) if len(finding.graph.nodes) > 1 else finding
         culprit = culprit_of(local) if len(local.graph.nodes) == 1 else self.operator
@@ -114,7 +114,7 @@ class Search:
         )
 
 
-def _tally(case: Case, finding: Finding | None) -> Tally:
+def _tally(case: Case, finding: Result | None) -> Tally:
     if finding is None:
         return Tally({UNSUPPORTED: 1}, refusal="the operator declined every case that was drawn")
     verdicts, comparison = {str(finding.verdict): 1}, finding.comparison
@@ -225,7 +225,7 @@ class Replay:
         return replace(found, first_night=self.night, status=FLAKY if found.status == FLAKY else NEW)
 
 
-def _status(findings: Sequence[Finding | None]) -> str | None:
+def _status(findings: Sequence[Result | None]) -> str | None:
     """None if the runs of an old failure show nothing, as when the backend now declines it."""
     failed = [bool(finding and finding.failed) for finding in findings]
     if any(failed):

@@ -62,7 +62,7 @@ def test_gradients_of_the_two_agree(op):
         feeds[first] -= 1
         graph = Graph(graph.nodes, graph.inputs, graph.outputs, constants)
         given = {name: rng.standard_normal(graph.types[name].shape, np.float32) for name in graph.outputs}
-        ours, theirs = torch.gradients(graph, feeds, given), mxnet.gradients(graph, feeds, given)
+        ours, theirs = torch.abilities.gradients(graph, feeds, given), mxnet.gradients(graph, feeds, given)
         assert ours.keys() == theirs.keys()
         for name, gradient in ours.items():
             slack = 1e-3 * np.abs(gradient).max(initial=1)

@@ -121,7 +121,10 @@ def test_the_cuda_provider_is_told(monkeypatch, options, tf32, gemm):
     backend = OnnxRuntime("CUDA", **options)
     backend.compile(PRODUCT)(FEEDS)
     assert seen[-2:] == [("CUDAExecutionProvider", {"use_tf32": tf32}), gemm]
-    assert (backend.versions["use_tf32"], backend.versions["ORT_CUDA_GEMM_OPTIONS"]) == (tf32, gemm)
+    assert (backend.abilities.versions["use_tf32"], backend.abilities.versions["ORT_CUDA_GEMM_OPTIONS"]) == (
+        tf32,
+        gemm,
+    )
     assert os.environ["ORT_CUDA_GEMM_OPTIONS"] == "4"
 
 

@@ -9,9 +9,9 @@ from fakelowp.backends import load_backend
 from fakelowp.errors import CompileFailure, Crash, Unsupported
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.model import single_node
-from fakelowp.operators import COMPUTING, OWN
+from fakelowp.records import OPERATORS, Trait, names_with
 from fakelowp.strategies import case_at
-from fakelowp.strategies.builders import movement
+from fakelowp.strategies.sketch import cases
 from tests.backends.real import real_backend
 
 MODERN = ["tvm", "iree", "onnxruntime", "torch"]
@@ -45,7 +45,9 @@ def assert_computes_the_same(backend, case):
 def test_what_is_supported_runs_and_means_the_same(name, least):
     backend, covered = real_backend(name), set()
     # Their values are ill-conditioned on integers, whoever computes them.
-    operators = [op for op in (*COMPUTING, *movement.BUILDERS) if op not in (*OWN, "ReduceProd")]
+    operators = [
+        op for op in OPERATORS.all if op in cases.all and op not in (*names_with(Trait.OWN), "ReduceProd")
+    ]
     for case in (case_at(op, 1, i, dtype="fp32", regime="integers") for op in operators for i in range(8)):
         if all(backend.supports(node, case.graph) for node in case.graph.nodes):
             assert_computes_the_same(backend, case)
@@ -60,7 +62,7 @@ def test_what_is_supported_runs_and_means_the_same(name, least):
 def test_a_net_runs(name):
     backend = real_backend(name)
     assert backend.name == name
-    assert backend.versions
+    assert backend.abilities.versions
     cases = (case_at("MLP", 1, i, dtype="fp32", regime="integers") for i in range(100))
     case = next(case for case in cases if {node.op for node in case.graph.nodes} == {"Gemm", "Relu"})
     assert_computes_the_same(backend, case)
@@ -172,7 +174,7 @@ def test_bad_options_are_refused(text, message):
 
 def test_a_provider_is_named_in_any_spelling():
     backend = real_backend("onnxruntime,provider=cpuexecutionprovider")
-    assert backend.versions["provider"] == "CPUExecutionProvider"
+    assert backend.abilities.versions["provider"] == "CPUExecutionProvider"
 
 
 def test_onnxruntime_runs_its_own_operators():

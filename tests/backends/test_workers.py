@@ -64,7 +64,7 @@ def test_messages_survive_the_channel():
 
 def test_an_isolated_backend_gives_the_same_bits_from_several_threads():
     isolated, plain = load_backend("reference:bf16,isolate=true"), load_backend("reference:bf16")
-    assert isolated.profile.name == "bf16"
+    assert isolated.abilities.profile.name == "bf16"
     assert not hasattr(isolated, "gradients")
 
     def bits(backend, case):
@@ -116,13 +116,13 @@ def test_failures_keep_their_kind_and_spare_the_worker(faulty_plug_in, capfd):
             run(backend, op)
         assert type(caught.value) is kind
     assert "Traceback" in caught.value.stderr
-    assert not is_gone(backend.versions["pid"])
+    assert not is_gone(backend.abilities.versions["pid"])
     assert capfd.readouterr() == ("", "")
 
 
 def test_a_worker_that_is_killed_between_calls_is_replaced(faulty_plug_in):
     backend = Isolated("faulty", "faulty", 60)
-    pid = int(backend.versions["pid"])
+    pid = int(backend.abilities.versions["pid"])
     os.kill(pid, signal.SIGKILL)
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     assert run(backend, "Relu") == [0, 2]
@@ -130,7 +130,7 @@ def test_a_worker_that_is_killed_between_calls_is_replaced(faulty_plug_in):
 
 def test_a_worker_ends_with_its_backend(faulty_plug_in):
     backend = Isolated("faulty", "faulty", 60)
-    pid = backend.versions["pid"]
+    pid = backend.abilities.versions["pid"]
     del backend
     gc.collect()
     assert is_gone(pid)
@@ -147,7 +147,7 @@ def test_a_forked_child_starts_its_own_worker(faulty_plug_in):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
-    assert not is_gone(backend.versions["pid"])
+    assert not is_gone(backend.abilities.versions["pid"])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can end a hung worker whose parent is killed")

@@ -59,7 +59,7 @@ def verdict_on(answer, op, *inputs, criterion=None, **attributes):
 
 @pytest.fixture(autouse=True)
 def no_search_for_an_explanation(monkeypatch):
-    monkeypatch.setattr("fakelowp.checking.diagnosis.QUICK_SECONDS", 0)
+    monkeypatch.setattr("fakelowp.checking.explanation.QUICK_SECONDS", 0)
 
 
 @pytest.mark.parametrize("criterion", ["bound", "bound:fp16"])

@@ -3,7 +3,8 @@ import onnx
 import pytest
 
 import fakelowp
-from fakelowp.checking import api, reuse
+from fakelowp.checking import compiled_model
+from fakelowp.frontends import loading
 from fakelowp.graph import Graph, Node, TensorType
 
 X = {"x": np.ones(2, np.float32)}
@@ -17,9 +18,9 @@ def scaling_by(factor):
 
 @pytest.fixture
 def loads(monkeypatch):
-    calls, load_model = [], api.load_model
-    monkeypatch.setattr(api, "load_model", lambda *arguments: calls.append(1) or load_model(*arguments))
-    monkeypatch.setattr(reuse, "_kept", None)
+    calls, read = [], loading._from_onnx
+    monkeypatch.setattr(loading, "_from_onnx", lambda *arguments: calls.append(1) or read(*arguments))
+    monkeypatch.setattr(compiled_model, "_kept", None)
     return calls
 
 
@@ -45,7 +46,7 @@ def test_a_file_is_kept_until_it_or_its_data_changes(loads, tmp_path, monkeypatc
     for _ in range(2):
         fakelowp.run(path, X)
     assert len(loads) == 2, "a file that has only just been written is not trusted to stay"
-    monkeypatch.setattr(reuse, "_SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr(compiled_model, "_SETTLED_NANOSECONDS", 0)
     for _ in range(2):
         fakelowp.run(path, X)
     assert len(loads) == 3

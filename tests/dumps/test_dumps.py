@@ -11,7 +11,7 @@ import pytest
 
 import fakelowp
 from fakelowp.checking import examine, make_dump, replay
-from fakelowp.checking.diagnosis import explain_dump
+from fakelowp.checking.explanation import explain_dump
 from fakelowp.checking.replaying import reproduced
 from fakelowp.dumps import read_dump, write_dump, writing
 from fakelowp.profiles import load_profile

@@ -8,11 +8,11 @@ import pytest
 import fakelowp
 from fakelowp.backends import load_backend
 from fakelowp.emulator import sums
-from fakelowp.emulator.lowering import LOWERINGS
+from fakelowp.emulator.steps import lowers
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.model import single_node
-from fakelowp.operators import COMPUTING, PRODUCTS
 from fakelowp.profiles import KNOBS
+from fakelowp.records import Trait, names_with, record_of
 from fakelowp.strategies import case_at
 from fakelowp.strategies.catalogue import DEFAULT
 from tests.bits import assert_same_bits
@@ -37,7 +37,7 @@ def assert_engines_agree(operator, profile, count=12):
 
 
 def test_every_operator_has_a_lowering():
-    assert set(LOWERINGS) == set(COMPUTING)
+    assert set(lowers.all) == {name for name in names_with(Trait.COMPUTES) if not record_of(name).body}
 
 
 @pytest.mark.parametrize("profile", ["nnpi", "glow", "fp16", "fp32"])
@@ -47,7 +47,7 @@ def test_every_operator(operator, profile):
 
 
 @pytest.mark.parametrize("profile", ["h100", "v100,accumulator=fp16", "bf16"])
-@pytest.mark.parametrize("operator", PRODUCTS)
+@pytest.mark.parametrize("operator", names_with(Trait.PRODUCT))
 def test_products(operator, profile):
     assert_engines_agree(operator, profile)
 

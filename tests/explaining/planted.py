@@ -1,7 +1,7 @@
 """Explains the planted faults from the dumps of their shrunk cases, as a user of a sweep would."""
 
 from fakelowp.checking import examine, make_dump
-from fakelowp.checking.diagnosis import explain_dump
+from fakelowp.checking.explanation import explain_dump
 from fakelowp.dumps import read_dump, write_dump
 from fakelowp.strategies import case_at
 from fakelowp.strategies.shrinking import shrink

@@ -7,14 +7,14 @@ import pytest
 import fakelowp
 from fakelowp.backends.builtin import Reference
 from fakelowp.checking import examine, make_dump
-from fakelowp.checking.diagnosis import explain_dump
+from fakelowp.checking.explanation import explain_dump
 from fakelowp.dumps import Side, write_dump
 from fakelowp.errors import Crash
 from fakelowp.explaining.changes import Change, _values_of, reaches
 from fakelowp.explaining.wording import in_words
 from fakelowp.graph.model import single_node
-from fakelowp.operators import COMPUTING
 from fakelowp.profiles import KNOBS, load_profile
+from fakelowp.records import Trait, names_with
 from fakelowp.strategies import case_at
 from tests.checking.cases import FLUSHING, Device, cli, matmul, mismatch, normal, subnormal_matmul
 
@@ -161,7 +161,7 @@ def test_every_change_has_words():
     assert in_words((Change("product_subnormals", "flush"),)) == "subnormal products are flushed"
 
 
-@pytest.mark.parametrize("operator", COMPUTING)
+@pytest.mark.parametrize("operator", names_with(Trait.COMPUTES))
 def test_a_knob_that_is_skipped_for_an_operator_cannot_affect_it(operator):
     base = load_profile("fp16")
     skipped = {name: list(_values_of(name)) for name in KNOBS if not reaches(name, {operator})}

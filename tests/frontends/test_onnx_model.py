@@ -54,7 +54,7 @@ def test_older_forms_match_onnx_runtime_before_and_after_export(opset, body):
     np.testing.assert_allclose(onnx_runtime(from_onnx(model).to_onnx(), {"x": X})["y"], want, 1e-5, 1e-6)
 
 
-def test_group_normalization_of_opset_18_has_a_scale_for_each_group():
+def test_group_normalisation_of_opset_18_has_a_scale_for_each_group():
     body = "<float[{0}] s = {{{1}}}> {{ y = GroupNormalization<num_groups = 2>(x, s, s) }}"
     old, new = parse(HEAD + body.format(2, "1, 5"), 18), parse(HEAD + body.format(4, "1, 1, 5, 5"), 21)
     np.testing.assert_array_equal(run(old, X)["y"], run(new, X)["y"])

@@ -10,16 +10,15 @@ from onnx.backend.test.case.node import collect_testcases
 
 import fakelowp
 from fakelowp.frontends import load_model
-from fakelowp.graph.coverage import BUILT_IN
 from fakelowp.graph.export import to_onnx
 from fakelowp.graph.inference import static_shape
-from fakelowp.operators import OWN
+from fakelowp.records import OPERATORS, Trait, names_with
 from tests.backends.real import real_backend
 from tests.shared_material import ROOT
 
 # What docs/models.md says is out of scope. These must be refused, not answered wrongly.
 REFUSED = re.compile(
-    r"test_(training_dropout(_default)?(_mask)?$|equal_string|identity_(sequence|opt)|cast_e8m0"
+    r"test_(training_dropout(_default)?(_mask)?$|equal_string|if|identity_(sequence|opt)|cast_e8m0"
     r"|scatter.*(mean|add|mul|max|min|duplicate))"
 )
 
@@ -60,7 +59,7 @@ def cases():
             case
             for case in collect_testcases()
             if "_expanded" not in case.name
-            and all(node.op_type in {*BUILT_IN, "Constant"} for node in case.model.graph.node)
+            and all(node.op_type in {*OPERATORS.all, "Constant"} for node in case.model.graph.node)
         ]
 
 
@@ -96,7 +95,7 @@ def test_onnx_node_cases_pass_on_both_engines(cases):
                 failures[case.name] = str(error)[:300]
     assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())
     covered = {node.op_type for case in passed for node in case.model.graph.node}
-    assert BUILT_IN - covered == {*OWN}
+    assert OPERATORS.all.keys() - covered == {*names_with(Trait.OWN), "If"}
     text = (ROOT / "docs/models.md").read_text()
     assert {op for op in covered if not re.search(rf"\b{op}\b", text)} == set()
     if onnx.__version__ in text:

@@ -6,8 +6,8 @@ import pytest
 from fakelowp.backends import load_backend
 from fakelowp.errors import Unsupported
 from fakelowp.graph import Graph, Node, TensorType
-from fakelowp.graph.gradients import differentiable_inputs, gradient_nodes
 from fakelowp.graph.model import single_node
+from fakelowp.operators.backward import differentiable_inputs, gradient_nodes
 
 UNARY = "Neg Abs Sqrt Reciprocal Exp Log Sin Cos Erf Tanh Sigmoid Softplus Relu Gelu Swish"
 CASES = [
@@ -63,10 +63,8 @@ def test_a_rule_gives_the_slope(op, shapes, attributes):
     assert differentiable_inputs(node, graph.types) == list(range(len(varied)))
 
     names = tuple(f"d{name}" for name in varied)
-    nodes = gradient_nodes(node, graph.types, "dy", names)
-    constants = {each.outputs[0]: each.attributes["value"] for each in nodes if each.op == "Constant"}
-    nodes = (node, *(each for each in nodes if each.op != "Constant"))
-    backward = Graph(nodes, {**graph.inputs, "dy": TensorType.of(dy)}, names, constants | integers)
+    nodes, constants = gradient_nodes(node, graph.types, "dy", names)
+    backward = Graph((node, *nodes), {**graph.inputs, "dy": TensorType.of(dy)}, names, constants | integers)
     gradients = exact.compile(backward)({**feeds, "dy": dy})
     for name in varied:
         x = feeds[name]

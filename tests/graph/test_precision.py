@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import fakelowp
+from fakelowp.frontends.loading import load_samples
 from fakelowp.profiles import load_profile
 from fakelowp.scanning.fixing import fix
-from fakelowp.scanning.samples import load_samples
 from tests.frontends.onnx_builders import parse
 
 ONES = np.ones(3000, np.float32)

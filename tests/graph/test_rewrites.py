@@ -128,7 +128,7 @@ def test_a_folded_constant_is_rounded_once_wherever_it_is_read():
 QUANTIZATION = {"s": np.float32(0.1)[...], "z": np.int32(3)[...]}
 
 
-def test_a_quantize_pair_vanishes_under_glow_only():
+def test_a_quantise_pair_vanishes_under_glow_only():
     graph, feeds = build(
         ["Int8Quantize x s z -> q", "Int8Dequantize q s z -> y", "Neg y -> n"], ROWS, QUANTIZATION, "y n"
     )

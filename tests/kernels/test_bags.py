@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import fakelowp
-from fakelowp.graph.layouts.sparse import FusedRows, pack_rows
 from fakelowp.graph.model import single_node
+from fakelowp.reference.embeddings import pack_rows
 from tests.bits import assert_same_bits
 
 LENGTHS = np.array([0, 1, 2, 63, 64, 65, 0, 129, 7], np.int32)  # on both sides of a run of rows
@@ -27,7 +27,7 @@ def case(bits, columns, exponents, rows=50):
     rng = np.random.default_rng(columns)
     scale, bias = (sparse_numbers(rng, (rows, 1), exponents) for _ in range(2))
     with np.errstate(over="ignore"):
-        table = pack_rows(FusedRows(rng.integers(0, 2**bits, (rows, columns), np.uint8), scale, bias), bits)
+        table = pack_rows(rng.integers(0, 2**bits, (rows, columns), np.uint8), scale, bias, bits)
     indices = rng.integers(0, rows, LENGTHS.sum())
     indices[-1] = rows - 1
     weights = sparse_numbers(rng, len(indices), (-6, 3))

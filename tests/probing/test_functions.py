@@ -7,7 +7,7 @@ import pytest
 
 import fakelowp
 from fakelowp.probing import investigate
-from fakelowp.probing.devices import Device
+from fakelowp.probing.devices import Multiplier
 from fakelowp.probing.evidence import Products
 from fakelowp.probing.experiments import close_factors, single_products
 from fakelowp.probing.formats import input_roundings
@@ -103,7 +103,7 @@ def test_a_tie_in_a_product_is_seen_behind_a_narrower_accumulator():
 
 
 def test_the_width_of_inputs_is_seen_behind_a_far_narrower_accumulator():
-    device, rng = Device(as_function("fp16,format=e6m9,accumulator=e5m2", True)), np.random.default_rng(0)
+    device, rng = Multiplier(as_function("fp16,format=e6m9,accumulator=e5m2", True)), np.random.default_rng(0)
     singles, close = (Products.measured(device, each(rng)) for each in (single_products, close_factors))
     assert parse_format("e6m9") in input_roundings(singles, close)
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import fakelowp
-from fakelowp.operators import COMPUTING, PREPARING
+from fakelowp.records import Trait, names_with, record_of
 from fakelowp.reference import sums
-from fakelowp.reference.registry import OPERATORS
+from fakelowp.reference.unit import FORMULAS
 from tests.bits import assert_same_bits
 from tests.reference.running import run
 
@@ -14,7 +14,9 @@ ones = np.ones
 
 
 def test_every_operator_is_there():
-    assert set(OPERATORS) == {*COMPUTING, *PREPARING}
+    assert set(FORMULAS) == {
+        name for name in names_with(Trait.COMPUTES | Trait.PREPARES) if not record_of(name).body
+    }
 
 
 def test_strict_half_breaks_as_reported():

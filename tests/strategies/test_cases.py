@@ -10,10 +10,10 @@ from hypothesis.extra.numpy import array_shapes
 import fakelowp
 from fakelowp.frontends.caffe2.operators.fakes import FAKES
 from fakelowp.graph.rewrites import rewrite
-from fakelowp.operators import COMPUTING, REWRITES
-from fakelowp.profiles import load_profile
+from fakelowp.profiles import REWRITES, load_profile
+from fakelowp.records import Trait, names_with
 from fakelowp.strategies import REGIMES, case_at, cases, operators, tensors
-from fakelowp.strategies.catalogue import NETS
+from fakelowp.strategies.sketch import nets
 
 QUICK = settings(max_examples=40, derandomize=True, database=None, deadline=None)
 
@@ -24,7 +24,16 @@ def contents(case):
 
 
 def test_every_operator_and_every_fake_operator_has_cases():
-    assert {*COMPUTING, *FAKES, "FC", "SpatialBN", "BatchMatMul", "Sqr", "MLP", "DLRM"} <= set(operators())
+    assert {
+        *names_with(Trait.COMPUTES),
+        *FAKES,
+        "FC",
+        "SpatialBN",
+        "BatchMatMul",
+        "Sqr",
+        "MLP",
+        "DLRM",
+    } <= set(operators())
 
 
 @pytest.mark.parametrize("operator", operators())
@@ -34,7 +43,9 @@ def test_cases_are_valid_and_contain_their_operator(operator):
         outputs = fakelowp.run(case.graph, case.feeds, "reference:nnpi")
         for name, array in outputs.items():
             assert case.graph.types[name].shape in (array.shape, None), case
-        assert operator not in COMPUTING or operator in {node.op for node in case.graph.nodes}
+        assert operator not in names_with(Trait.COMPUTES) or operator in {
+            node.op for node in case.graph.nodes
+        }
         assert all(bool(node.pinned) == (operator in FAKES) for node in case.graph.nodes)
 
 
@@ -52,7 +63,7 @@ def test_some_net_triggers_each_rewrite(name):
         after = replace(case, graph=rewrite(case.graph, profile))
         return contents(after)[0] != contents(case)[0]
 
-    assert any(changes(case_at(net, 0, index)) for index in range(12) for net in NETS)
+    assert any(changes(case_at(net, 0, index)) for index in range(12) for net in nets.all)
 
 
 def test_sums_are_empty_odd_long_and_on_both_sides_of_each_boundary():

@@ -10,8 +10,7 @@ import numpy as np
 
 from fakelowp.backends.builtin import Reference
 from fakelowp.checking import examine
-from fakelowp.graph.rewrites import rewrite
-from fakelowp.graph.walk import Walk
+from fakelowp.graph.program import PlannedProgram
 from fakelowp.profiles import load_profile
 from fakelowp.profiles.formats import format_of
 from fakelowp.reference import ReferenceEngine
@@ -54,6 +53,7 @@ class Planted(ReferenceEngine):
     name = "planted"
 
     def __init__(self, fault):
+        super().__init__()
         self._fault = fault
         if fault.knobs.startswith("rewrite="):
             profile = load_profile(fault.profile)
@@ -67,13 +67,13 @@ class Planted(ReferenceEngine):
 
     def compile(self, graph):
         rewired = self._fault.rewire(graph) if self._fault.rewire else graph
-        return Walk(rewrite(rewired, self._profile), self._profile, self)
+        return PlannedProgram(rewired, self._profile, self)
 
-    def compute(self, call):
-        kernel = (self._fault.kernels or {}).get(call.node.op)
-        results = kernel(call) if kernel else None
+    def compute(self, step, inputs, observer):
+        kernel = (self._fault.kernels or {}).get(step.node.op)
+        results = kernel(tampering.Call(step, inputs)) if kernel else None
         if results is None:
-            return super().compute(call)
+            return super().compute(step, inputs, observer)
         return [np.asarray(results)] if not isinstance(results, list) else results
 
 

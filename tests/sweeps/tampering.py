@@ -1,6 +1,6 @@
 """Faults that no profile can express.
 
-A faulty kernel takes the walk's call, and returns None where it computes what the reference does.
+A faulty kernel takes a step and its inputs, and returns None where it computes what the reference does.
 """
 
 from dataclasses import replace
@@ -14,17 +14,22 @@ _ENGINE = ReferenceEngine()
 _VECTOR = 16
 
 
+class Call:
+    def __init__(self, step, inputs):
+        self.step, self.inputs, self.node, self.arithmetic = step, inputs, step.node, step.arithmetic
+
+
 def _right(call, inputs=None, **attributes):
-    node = replace(call.node, attributes={**call.node.attributes, **attributes})
-    return list(_ENGINE.compute(replace(call, node=node, inputs=inputs or call.inputs)))
+    step = replace(call.step, attributes={**call.step.attributes, **attributes})
+    return list(_ENGINE.compute(step, inputs or call.inputs, None))
 
 
 def _inputs(call):
-    return [_ENGINE.round(x, call.arithmetic.for_input(), call) for x in call.inputs]
+    return [_ENGINE.round(x, call.arithmetic.for_input(), call.step) for x in call.inputs]
 
 
 def _result(call, values, **changes):
-    return _ENGINE.round(np.asarray(values), replace(call.arithmetic.for_results, **changes), call)
+    return _ENGINE.round(np.asarray(values), replace(call.arithmetic.for_results, **changes), call.step)
 
 
 def _tail(array):
@@ -61,7 +66,7 @@ def fma_by_fp32(call):
 
 def inputs_rounded_twice(call):
     on_the_way = Rounding(parse_format("e8m15"))  # a 24-bit bus
-    return _right(call, [_ENGINE.round(x, on_the_way, call) for x in call.inputs])
+    return _right(call, [_ENGINE.round(x, on_the_way, call.step) for x in call.inputs])
 
 
 def tail_skipped(call):
@@ -93,7 +98,7 @@ def empty_sum_unwritten(call):
 def ignoring(attribute):
     def kernel(call):
         attributes = {name: value for name, value in call.node.attributes.items() if name != attribute}
-        return _right(replace(call, node=replace(call.node, attributes=attributes)))
+        return _right(call, **replace(call.node, attributes=attributes).settings)
 
     return kernel
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fakelowp.checking import Finding, Verdict
+from fakelowp.checking import Result, Verdict
 from fakelowp.errors import BackendFailure
 from fakelowp.graph.model import single_node
 from fakelowp.sweeps.complaints import complaint, released_complaint
@@ -19,9 +19,7 @@ DEVICE = SimpleNamespace(name="dev,isolate=true")
 
 
 def error(message, stderr="", verdict=Verdict.RUN_FAILURE):
-    return complaint(
-        Finding(GRAPH, {}, DEVICE, DEVICE, None, verdict=verdict, message=message, stderr=stderr)
-    )
+    return complaint(Result(GRAPH, {}, DEVICE, DEVICE, None, verdict=verdict, message=message, stderr=stderr))
 
 
 def crash(stderr, signal="SIGABRT", stage="run"):
@@ -130,7 +128,7 @@ def test_errors_that_version_1_stored_and_accepted_are_known_again(device):
 
 
 def test_a_slow_machine_names_a_cause_by_the_same_setting(monkeypatch):
-    monkeypatch.setattr("fakelowp.checking.diagnosis.QUICK_SECONDS", 0)
+    monkeypatch.setattr("fakelowp.checking.explanation.QUICK_SECONDS", 0)
     pair = "--backend", "reference:nnpi,subnormals=flush", "--against", "reference:nnpi"
     [failure] = sweep("Relu", *pair, "--examples", 24, status=1)["failures"]
     assert failure["cause"][0] == "subnormals=flush"

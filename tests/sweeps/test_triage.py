@@ -13,7 +13,7 @@ from tests.sweeps.running import sweep
 
 @pytest.fixture(autouse=True)
 def without_the_search_for_pairs_of_settings(monkeypatch):
-    monkeypatch.setattr("fakelowp.checking.diagnosis.QUICK_SECONDS", 0.05)
+    monkeypatch.setattr("fakelowp.checking.explanation.QUICK_SECONDS", 0.05)
 
 
 def off_by_far(*operators):
@@ -130,7 +130,7 @@ def test_disk_use_is_capped_and_other_files_are_spared(device, night):
 
 
 def test_a_known_failure_does_not_hide_a_second_one_in_its_operator(monkeypatch):
-    monkeypatch.setattr("fakelowp.checking.diagnosis.QUICK_SECONDS", 2.0)
+    monkeypatch.setattr("fakelowp.checking.explanation.QUICK_SECONDS", 2.0)
     command = (
         "Mul",
         "--backend",
@@ -144,7 +144,7 @@ def test_a_known_failure_does_not_hide_a_second_one_in_its_operator(monkeypatch)
     sweep(*command, "--out", "out", "--accept", status=0)
     [failure] = sweep(*command, "--out", "out", status=0)["failures"]
     assert failure["cause"][0] == "subnormals=flush"
-    monkeypatch.setattr("fakelowp.checking.diagnosis.QUICK_SECONDS", 0.05)
+    monkeypatch.setattr("fakelowp.checking.explanation.QUICK_SECONDS", 0.05)
     Path("chip.toml").write_text('base = "fp16"\nsubnormals = "flush"\nrounding = "nearest_away"')
     assert sweep(*command, "--out", "out", status=1)["failures"][0]["status"] == "new"
 

@@ -11,14 +11,14 @@ import numpy as np
 import onnx
 
 from fakelowp.backends.protocol import Program
-from fakelowp.backends.runtime import Runtime, declared_feeds, is_static
+from fakelowp.backends.runtime import Runtime, declared_feeds
 from fakelowp.errors import BackendFailure, CompileFailure, Unsupported
 from fakelowp.frontends.onnx_downgrades import OLDEST_OPSET, at_own_opset
 from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.graph.export import weight_bytes
 from fakelowp.graph.inference import Inference
 from fakelowp.graph.schemas import NEWEST_OPSET
-from fakelowp.operators import OWN, PREPARING
+from fakelowp.records import Trait
 
 # Takes the model's inputs and gives its outputs, both in order.
 Executable = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
@@ -40,12 +40,12 @@ class Compiler(Runtime):
     def _build(self, model: onnx.ModelProto) -> Executable: ...
 
     def _knows(self, node: Node, graph: Graph) -> bool:
-        return not node.domain and node.op not in (*OWN, *PREPARING)
+        return not node.domain and not node.has(Trait.OWN)
 
     def compile(self, graph: Graph) -> Program:
         self._require_known(graph)
         if self.needs_static_shapes:
-            if not all(map(is_static, graph.inputs.values())):
+            if not all(type.is_static for type in graph.inputs.values()):
                 raise Unsupported(f"{self._runtime} compiles for known shapes, and the inputs have none")
             graph = _with_shapes_folded(graph)
         outputs = tuple(dict.fromkeys(graph.outputs))

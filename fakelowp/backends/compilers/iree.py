@@ -35,7 +35,7 @@ class Iree(Compiler):
 
     def __init__(self) -> None:
         super().__init__("iree")
-        self.versions = {name: version(name) for name in ("iree-base-compiler", "iree-base-runtime")}
+        self._declare({name: version(name) for name in ("iree-base-compiler", "iree-base-runtime")})
         self._config = runtime.Config("local-sync")
 
     def _try(self, graph: Graph) -> None:

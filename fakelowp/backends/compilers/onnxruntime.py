@@ -55,7 +55,7 @@ class OnnxRuntime(Compiler):
         )
         onnxruntime.disable_telemetry_events()
         self._provider = _provider_named(provider)
-        self.versions = {"onnxruntime": onnxruntime.__version__, "provider": self._provider}
+        versions = {"onnxruntime": onnxruntime.__version__, "provider": self._provider}
         self._config = {_BF16_PRODUCTS: str(int(shortcuts.bf16_products))}
         self._provider_options, self._environment = {}, {}
         if self._provider == _CUDA:
@@ -66,10 +66,10 @@ class OnnxRuntime(Compiler):
         elif shortcuts.tf32 or shortcuts.reduced_reduction or shortcuts.fp16_accumulation:
             raise Error(f"tf32, reduced_reduction and fp16_accumulation need provider=CUDA, not {provider}")
         elif self._provider == _CPU:
-            self.versions["use_tf32"] = "0"
+            versions["use_tf32"] = "0"
         else:
-            self.versions["precision"] = "the provider's defaults"
-        self.versions |= self._config | self._provider_options | self._environment
+            versions["precision"] = "the provider's defaults"
+        self._declare(versions | self._config | self._provider_options | self._environment)
         self.opsets = range(self.opsets.start, next(filter(_loads, reversed(self.opsets))) + 1)
 
     def _knows(self, node: Node, graph: Graph) -> bool:

@@ -15,7 +15,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from fakelowp.backends.compilers.base import Compiler, Executable, trains
 from fakelowp.errors import CompileFailure
 from fakelowp.graph import Graph, Node
-from fakelowp.operators import PRODUCTS
+from fakelowp.records import Trait
 
 
 class Tvm(Compiler):
@@ -26,7 +26,7 @@ class Tvm(Compiler):
 
     def __init__(self) -> None:
         super().__init__("tvm")
-        self.versions = {"tvm": tvm.__version__}
+        self._declare({"tvm": tvm.__version__})
         # Its Attention is Microsoft's operator of that name, not ONNX's.
         self._operators = onnx_frontend._get_convert_map().keys() - {"Attention"}
 
@@ -65,5 +65,5 @@ def _folds_nothing(node: Node, graph: Graph) -> bool:
     def any_empty(names: Sequence[str]) -> bool:
         return any(0 in (graph.types[name].shape or ()) for name in names if name in graph.types)
 
-    folds = node.op in PRODUCTS or node.op.startswith(("Reduce", "Global"))
+    folds = node.has(Trait.PRODUCT | Trait.REDUCES)
     return folds and any_empty(node.inputs[:1]) and not any_empty(node.outputs)

@@ -18,7 +18,6 @@ from fakelowp.graph import Graph, Node, Tensors
 
 
 class Caffe2(Runtime):
-    preferred_format = "fp32"  # on a CPU it does not compute in fp16
     refusal = re.compile(
         r"(?i)unsupported|not (yet )?(supported|implemented)|only supports?|Tensor type mismatch"
         r"|Cannot create operator of type"
@@ -27,7 +26,7 @@ class Caffe2(Runtime):
     def __init__(self, timeout: str = str(DEFAULT_TIMEOUT)) -> None:
         super().__init__("caffe2")
         self._worker = legacy_worker("caffe2", timeout)
-        self.versions = {"caffe2": self._worker.start()}
+        self._declare({"caffe2": self._worker.start()}, preferred_format="fp32")  # it has no fp16 on a CPU
 
     def _knows(self, node: Node, graph: Graph) -> bool:
         return not node.domain and not node.pinned and node.op in EXPORTERS

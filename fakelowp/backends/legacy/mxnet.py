@@ -9,14 +9,14 @@ import numpy as np
 
 from fakelowp.backends.legacy import legacy_worker
 from fakelowp.backends.legacy.mxnet_calls import OPERATORS
-from fakelowp.backends.legacy.mxnet_values import Step, Value, require
+from fakelowp.backends.legacy.mxnet_values import Step, Symbol, require
 from fakelowp.backends.protocol import Program
 from fakelowp.backends.registry import DEFAULT_TIMEOUT
-from fakelowp.backends.runtime import Runtime, declared_feeds, differentiable, is_static
+from fakelowp.backends.runtime import Runtime, declared_feeds, differentiable
 from fakelowp.errors import BackendFailure, Error, Unsupported, unknown
 from fakelowp.files import user_path
 from fakelowp.graph import Graph, Node, Tensors
-from fakelowp.operators import COMPUTING
+from fakelowp.records import Trait, names_with
 
 _DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
 
@@ -24,7 +24,6 @@ _DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
 class MxNet(Runtime):
     """An option such as `MatMul=my_gemm` has an operator of the library run in place of MXNet's own."""
 
-    preferred_format = "fp32"  # on a CPU it has no fp16 products
     refusal = re.compile(
         r"(?i)not (yet )?(implemented|support)|unsupported|only supports?|only supported|uniform type"
         r"|Error calling (InferShape|InferType|ParseAttrs)"
@@ -35,15 +34,19 @@ class MxNet(Runtime):
         path = user_path(library).resolve()
         if library and not path.is_file():
             raise Error(f"there is no MXNet extension library at {path}")
-        by_lower_case = {op.lower(): op for op in COMPUTING}
+        by_lower_case = {op.lower(): op for op in names_with(Trait.COMPUTES)}
         for key in stand_ins:
             if key.lower() not in by_lower_case:
                 raise unknown(
-                    "option", key, ["library", "format", "timeout", *COMPUTING], "the backend mxnet"
+                    "option",
+                    key,
+                    ["library", "format", "timeout", *by_lower_case.values()],
+                    "the backend mxnet",
                 )
         self._worker = legacy_worker("mxnet", timeout)
         version, added = self._worker.start(str(path) if library else "")
-        self.versions = {"mxnet": version}
+        # On a CPU it has no fp16 products.
+        self._declare({"mxnet": version}, preferred_format="fp32", gradients=self.gradients)
         self._added = {name for name in added if not name.startswith("_backward_")}
         for name in stand_ins.values():
             if name not in self._added:
@@ -123,7 +126,7 @@ def _translate(graph: Graph, extensions: Mapping[str, str]) -> list[Step]:
     return steps
 
 
-def _built_in(node: Node, inputs: list[Value | None]) -> list[Value]:
+def _built_in(node: Node, inputs: list[Symbol | None]) -> list[Symbol]:
     try:
         inspect.signature(OPERATORS[node.op]).bind(*inputs, **node.attributes)
     except TypeError as error:
@@ -132,17 +135,17 @@ def _built_in(node: Node, inputs: list[Value | None]) -> list[Value]:
     return results if isinstance(results, list) else [results]
 
 
-def _value(name: str, graph: Graph, steps: list[Step]) -> Value:
+def _value(name: str, graph: Graph, steps: list[Step]) -> Symbol:
     if name in graph.constants:
-        return Value(name, steps, graph.constants[name].shape, graph.constants[name])
+        return Symbol(name, steps, graph.constants[name].shape, graph.constants[name])
     made_by_library = name in graph.producers and graph.producers[name].domain
-    return Value(
-        name, steps, () if made_by_library and not is_static(graph.types.get(name)) else _shape(name, graph)
+    return Symbol(
+        name, steps, () if made_by_library and not graph.types[name].is_static else _shape(name, graph)
     )
 
 
 def _shape(name: str, graph: Graph) -> tuple[int, ...]:
-    require(is_static(graph.types.get(name)), f"to know the shape of {name!r}")
+    require(graph.types[name].is_static, f"to know the shape of {name!r}")
     shape: Any = graph.types[name].shape
     require(0 not in shape, "no empty tensors")
     return shape

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.backends.legacy.mxnet_values import Value, require
+from fakelowp.backends.legacy.mxnet_values import Symbol, require
 from fakelowp.graph.windows import Windows, place_windows
 
 
 def _gemm(
-    a: Value,
-    b: Value,
-    c: Value | None = None,
+    a: Symbol,
+    b: Symbol,
+    c: Symbol | None = None,
     *,
     alpha: float = 1,
     beta: float = 1,
     transA: int = 0,
     transB: int = 0,
-) -> Value:
+) -> Symbol:
     require(len(a.shape) == 2, "Gemm only on matrices")
     if (alpha, beta, transA, transB) == (1, 1, 0, 1) and (not c or c.shape == b.shape[:1]):
         return a.call("FullyConnected", b, c, num_hidden=b.shape[0], no_bias=not c)
@@ -33,7 +33,7 @@ def _gemm(
     return a.call("linalg_gemm", b, start, beta=beta, **layout)
 
 
-def _matmul(a: Value, b: Value) -> Value:
+def _matmul(a: Symbol, b: Symbol) -> Symbol:
     if len(b.shape) <= 2 and (len(a.shape) > 1) == (len(b.shape) > 1):
         return a.call("dot", b)
     left, right = (1, *a.shape)[-2:], b.shape[-2:] if len(b.shape) > 1 else (*b.shape, 1)
@@ -54,8 +54,14 @@ def _placing(windows: Windows) -> dict[str, Any]:
 
 
 def _conv(
-    x: Value, w: Value, bias: Value | None = None, *, group: int = 1, kernel_shape: Any = None, **placing: Any
-) -> Value:
+    x: Symbol,
+    w: Symbol,
+    bias: Symbol | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Any = None,
+    **placing: Any,
+) -> Symbol:
     windows = place_windows(x.shape[2:], w.shape[2:], **placing)
     if windows.before != windows.after and len(x.shape) > 3:
         amounts = [amount for pair in zip(windows.before, windows.after, strict=True) for amount in pair]
@@ -66,9 +72,9 @@ def _conv(
 
 
 def _conv_transpose(
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
+    x: Symbol,
+    w: Symbol,
+    bias: Symbol | None = None,
     *,
     group: int = 1,
     kernel_shape: Any = None,
@@ -76,7 +82,7 @@ def _conv_transpose(
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
     output_padding: Sequence[int] = (),
-) -> Value:
+) -> Symbol:
     rank = len(x.shape) - 2
     require(rank <= 2 and pads[:rank] == pads[rank:], "Deconvolution over one or two axes, padded evenly")
     require(
@@ -96,27 +102,27 @@ def _conv_transpose(
 
 def _pool(
     kind: str,
-    x: Value,
+    x: Symbol,
     *,
     kernel_shape: Sequence[int],
     count_include_pad: int = 0,
     storage_order: int = 0,
     **placing: Any,
-) -> Value:
+) -> Symbol:
     windows = place_windows(x.shape[2:], kernel_shape, **placing)
     require(max(windows.dilations) == 1 and not any(windows.overhang), "no dilation or ceil_mode in pools")
     require(all(map(int.__lt__, windows.before, windows.kernel)), "a pool's pads only within its kernel")
     return x.call("Pooling", pool_type=kind, count_include_pad=bool(count_include_pad), **_placing(windows))
 
 
-def _global_pool(kind: str, x: Value) -> Value:
+def _global_pool(kind: str, x: Symbol) -> Symbol:
     require(3 <= len(x.shape) <= 5, "pools over one to three axes")
     return x.call("Pooling", pool_type=kind, global_pool=True, kernel=x.shape[2:])
 
 
 def _batch_norm(
-    x: Value, *parameters: Value, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
-) -> list[Value]:
+    x: Symbol, *parameters: Symbol, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+) -> list[Symbol]:
     """MXNet's momentum is ONNX's: the weight of the old statistics."""
     options = {
         "eps": epsilon,
@@ -128,14 +134,14 @@ def _batch_norm(
 
 
 def _layer_norm(
-    x: Value,
-    scale: Value,
-    bias: Value | None = None,
+    x: Symbol,
+    scale: Symbol,
+    bias: Symbol | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Value:
+) -> Symbol:
     row = x.shape[axis:]
     require(
         all(each.shape == row for each in (scale, bias) if each), "a scale and a bias for each column only"
@@ -144,11 +150,11 @@ def _layer_norm(
     return x.reshaped([-1, math.prod(row)]).call("LayerNorm", scale.reshaped([-1]), shift, eps=epsilon)
 
 
-def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+def _instance_norm(x: Symbol, scale: Symbol, bias: Symbol, *, epsilon: float = 1e-5) -> Symbol:
     return x.call("InstanceNorm", scale, bias, eps=epsilon)
 
 
-def _prelu(x: Value, slope: Value) -> Value:
+def _prelu(x: Symbol, slope: Symbol) -> Symbol:
     sizes = (1,) * (len(x.shape) - len(slope.shape)) + slope.shape
     # MXNet reads a vector as one slope for each entry of axis 1.
     by_channel = len(sizes) > 1 and math.prod(sizes) == sizes[1] == x.shape[1]
@@ -158,12 +164,12 @@ def _prelu(x: Value, slope: Value) -> Value:
     return x.reshaped([1, -1]).call("LeakyReLU", slopes, act_type="prelu")
 
 
-def _gelu(x: Value, *, approximate: str = "none") -> Value:
+def _gelu(x: Symbol, *, approximate: str = "none") -> Symbol:
     require(approximate == "none", "only the exact GELU")
     return x.call("LeakyReLU", act_type="gelu")
 
 
-def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+def _clip(x: Symbol, low: Symbol | None = None, high: Symbol | None = None) -> Symbol:
     limits = low.numbers()[0] if low else -math.inf, high.numbers()[0] if high else math.inf
     require(limits[0] <= limits[1], "no clip to an empty range")
     return x.call("clip", a_min=limits[0], a_max=limits[1])
@@ -172,33 +178,33 @@ def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Valu
 def _reduce(
     op: str,
     fixed: Mapping[str, int],
-    x: Value,
-    axes: Value | None = None,
+    x: Symbol,
+    axes: Symbol | None = None,
     *,
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
-) -> Value:
+) -> Symbol:
     chosen = axes.numbers() if axes else []
     require(chosen or not noop_with_empty_axes, "no reduction over no axes")
     return x.call(op, axis=sorted(axis % len(x.shape) for axis in chosen) or None, **fixed)
 
 
-def _cumulative_sum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+def _cumulative_sum(x: Symbol, axis: Symbol, *, exclusive: int = 0, reverse: int = 0) -> Symbol:
     require(not exclusive and not reverse, "only the plain cumulative sum")
     return x.call("cumsum", axis=axis.numbers()[0] % len(x.shape))
 
 
-def _sum(*terms: Value) -> Value:
+def _sum(*terms: Symbol) -> Symbol:
     if len({term.shape for term in terms}) > 1:
         return _folding("broadcast_add")(*terms)
     return terms[0].call("add_n", *terms[1:])
 
 
-def _plain(op: str, /, **parameters: Any) -> Callable[..., Value]:
+def _plain(op: str, /, **parameters: Any) -> Callable[..., Symbol]:
     return lambda x, *others: x.call(op, *others, **parameters)
 
 
-def _folding(op: str) -> Callable[..., Value]:
+def _folding(op: str) -> Callable[..., Symbol]:
     return lambda *terms: reduce(_plain(op), terms)
 
 
@@ -212,7 +218,7 @@ _REDUCTIONS = {
 }
 
 # Every result is given its ONNX shape afterwards, which is all that the reshaping operators need.
-OPERATORS: dict[str, Callable[..., Value | list[Value]]] = {
+OPERATORS: dict[str, Callable[..., Symbol | list[Symbol]]] = {
     **{op: _plain(op.lower()) for op in (*_SAME_NAME, "Relu", "Sigmoid", "Softsign")},
     **{op: _plain(f"broadcast_{op.lower()}") for op in ("Add", "Sub", "Mul", "Div")},
     **{op: partial(_reduce, name, {}) for op, name in _REDUCTIONS.items()},

@@ -13,7 +13,7 @@ Step = tuple[str, list[str], list[str], dict[str, Any]]
 
 
 @dataclass
-class Value:
+class Symbol:
     """A tensor of the plan. Only those of the graph have a known shape."""
 
     name: str
@@ -21,15 +21,15 @@ class Value:
     shape: tuple[int, ...] = ()
     constant: np.ndarray | None = None
 
-    def calls(self, op: str, count: int, *others: "Value | None", **parameters: Any) -> list["Value"]:
+    def calls(self, op: str, count: int, *others: "Symbol | None", **parameters: Any) -> list["Symbol"]:
         names = [f"\0{len(self.steps)}.{i}" for i in range(count)]  # no tensor of a graph has such a name
         self.steps.append((op, [each.name for each in (self, *others) if each], names, parameters))
-        return [Value(name, self.steps) for name in names]
+        return [Symbol(name, self.steps) for name in names]
 
-    def call(self, op: str, /, *others: "Value | None", **parameters: Any) -> "Value":
+    def call(self, op: str, /, *others: "Symbol | None", **parameters: Any) -> "Symbol":
         return self.calls(op, 1, *others, **parameters)[0]
 
-    def reshaped(self, shape: Sequence[int]) -> "Value":
+    def reshaped(self, shape: Sequence[int]) -> "Symbol":
         """MXNet has no scalars, so one is kept as a vector of one."""
         return self.call("reshape", shape=tuple(shape) or (1,))
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from fakelowp.backends.onnxifi import abi
-from fakelowp.backends.onnxifi.library import Library
+from fakelowp.backends.onnxifi.library import OnnxifiLibrary
 from fakelowp.backends.onnxifi.payloads import Types, netdef_payload, onnx_payload, types_of
 from fakelowp.backends.onnxifi.programs import NetProgram, run_session, unwritten
 from fakelowp.backends.onnxifi.session import Session
-from fakelowp.backends.protocol import Program
+from fakelowp.backends.protocol import Abilities, Program
 from fakelowp.backends.runtime import declared_feeds
 from fakelowp.errors import Error, Unsupported, unknown
 from fakelowp.frontends.caffe2 import net_from_graph
@@ -43,7 +43,7 @@ class Onnxifi:
         if not (path := library or os.environ.get("OSS_ONNXIFI_LIB")):
             raise Error("name the ONNXIFI library: set OSS_ONNXIFI_LIB, or write onnxifi,library=PATH")
         self._timeout_ms = math.ceil(float(timeout) * 1000)
-        self._library = Library(path)
+        self._library = OnnxifiLibrary(path)
         self._library.set_flags(flags)
         self._answers: weakref.WeakKeyDictionary[Graph, dict[Node, bool]] = weakref.WeakKeyDictionary()
         self._sends_netdef = payload.lower() != "onnx"
@@ -55,9 +55,11 @@ class Onnxifi:
         about = (
             self._library.info(self._id, each) for each in (abi.NAME, abi.VERSION, abi.VENDOR, abi.DEVICE)
         )
-        self.versions = {"onnxifi": ", ".join(filter(None, about))}
-        if self._sends_netdef:  # the Caffe2 API looks for these, and else sends a graph
-            self.supports_operator, self.compile_net = self._supports_operator, self._compile_net
+        self.abilities = Abilities(
+            {"onnxifi": ", ".join(filter(None, about))},
+            supports_operator=self._supports_operator if self._sends_netdef else None,
+            compile_net=self._compile_net if self._sends_netdef else None,
+        )
 
     def supports(self, node: Node, graph: Graph) -> bool:
         if graph not in self._answers:

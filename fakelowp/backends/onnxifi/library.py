@@ -21,7 +21,7 @@ class _CppString(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("size", c_size_t), ("inline", ctypes.c_char * 16))
 
 
-class Library:
+class OnnxifiLibrary:
     def __init__(self, path: str) -> None:
         self.path, self._object = path, _open(path)
         if missing := [name for name in abi.FUNCTIONS if not hasattr(self._object, name)]:

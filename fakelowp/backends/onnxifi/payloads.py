@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from fakelowp.backends.onnxifi.abi import data_type
-from fakelowp.backends.runtime import is_static
 from fakelowp.errors import Unsupported
 from fakelowp.frontends.caffe2.blobs import DATA_TYPES, parameter_names
 from fakelowp.frontends.caffe2.schema import NetDef
@@ -22,7 +21,7 @@ def types_of(tensors: Tensors) -> dict[str, TensorType]:
     return {name: TensorType.of(array) for name, array in tensors.items()}
 
 
-def is_quantized(name: str, types: Types) -> bool:
+def is_quantised(name: str, types: Types) -> bool:
     return types[name].dtype in (np.uint8, np.int32) and all(each in types for each in parameter_names(name))
 
 
@@ -44,30 +43,30 @@ def netdef_payload(
 
 
 def _add_shapes(payload: Any, side: str, names: Collection[str], types: Types, values: Tensors) -> None:
-    plain, quantized = (payload.arg.add(name=f"{side}_{kind}_info") for kind in ("shape", "qshape"))
+    plain, quantised = (payload.arg.add(name=f"{side}_{kind}_info") for kind in ("shape", "qshape"))
     for name in names:
         type = static_type(name, types)
         if type.dtype not in DATA_TYPES:
             raise Unsupported(f"a NetDef has no {type.dtype} tensors")
         fields = {"name": name, "dims": type.shape, "data_type": DATA_TYPES[type.dtype]}
-        if not is_quantized(name, types):
+        if not is_quantised(name, types):
             plain.tensors.add(**fields)
             continue
-        scale, zero_point = quantization(name, values)
+        scale, zero_point = quantisation(name, values)
         # Glow reads the lists and insists on axis 1. The schema requires the four single fields.
         unread = {"precision": 0, "scale": 1, "bias": 0, "is_signed": False}
-        quantized.qtensors.add(
+        quantised.qtensors.add(
             **fields, **unread, scales=[scale], biases=[zero_point], axis=1, is_multiparam=True
         )
 
 
-def quantization(name: str, values: Tensors) -> tuple[float, int]:
+def quantisation(name: str, values: Tensors) -> tuple[float, int]:
     scale, zero_point = (values.get(each) for each in parameter_names(name))
     return 1.0 if scale is None else float(scale.item()), 0 if zero_point is None else int(zero_point.item())
 
 
 def static_type(name: str, types: Types) -> TensorType:
-    if not is_static(types.get(name)):
+    if not (name in types and types[name].is_static):
         raise Unsupported(f"ONNXIFI needs to know the shape and type of {name!r}")
     data_type(types[name].dtype)
     return types[name]

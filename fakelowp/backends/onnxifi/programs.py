@@ -8,9 +8,9 @@ import numpy as np
 from fakelowp.backends.onnxifi.abi import Descriptors
 from fakelowp.backends.onnxifi.payloads import (
     Types,
-    is_quantized,
+    is_quantised,
     netdef_payload,
-    quantization,
+    quantisation,
     static_type,
     types_of,
 )
@@ -58,9 +58,9 @@ class NetProgram:
         self._fed = [name for name in net.external_input if name not in weights]
         for name in (*self._fed, *net.external_output):
             static_type(name, self._types)
-        quantized = [name for name in net.external_input if is_quantized(name, self._types)]
+        quantised = [name for name in net.external_input if is_quantised(name, self._types)]
         self._parameters = [
-            each for name in quantized for each in parameter_names(name) if each not in weights
+            each for name in quantised for each in parameter_names(name) if each not in weights
         ]
         self._compiled_for: list[float] | None = None
         if not self._parameters:
@@ -90,7 +90,7 @@ class NetProgram:
 
     def _room(self, name: str, tensors: Tensors) -> Blob:
         array = unwritten(name, self._types)
-        if not is_quantized(name, self._types):
+        if not is_quantised(name, self._types):
             return array
-        scale, zero_point = quantization(name, tensors)
+        scale, zero_point = quantisation(name, tensors)
         return Int8Tensor(array, scale, zero_point - _UINT8_SHIFT)

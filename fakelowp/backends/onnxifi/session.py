@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from ctypes import byref, c_int32, c_size_t, c_uint64, c_void_p
 
 from fakelowp.backends.onnxifi import abi
-from fakelowp.backends.onnxifi.library import Library
+from fakelowp.backends.onnxifi.library import OnnxifiLibrary
 from fakelowp.backends.workers import Caveat
 from fakelowp.errors import BackendFailure, CompileFailure, Hang, Unsupported
 from fakelowp.frontends.caffe2.blobs import Blob
@@ -21,7 +21,7 @@ _abandoned: list[object] = []
 class Session:
     def __init__(
         self,
-        library: Library,
+        library: OnnxifiLibrary,
         for_netdef: bool,
         payload: bytes,
         weights: Sequence[tuple[str, Blob]],

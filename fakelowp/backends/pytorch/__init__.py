@@ -13,7 +13,7 @@ from fakelowp.backends.protocol import Program
 from fakelowp.backends.pytorch.layers import LAYERS
 from fakelowp.backends.pytorch.moves import MOVES
 from fakelowp.backends.pytorch.pointwise import POINTWISE
-from fakelowp.backends.pytorch.precision import Precision
+from fakelowp.backends.pytorch.precision import TorchSettings
 from fakelowp.backends.pytorch.tensors import to_array, to_tensor
 from fakelowp.backends.runtime import Runtime, Shortcuts, declared_feeds, differentiable
 from fakelowp.errors import BackendFailure, Error, Unsupported
@@ -44,16 +44,16 @@ class Torch(Runtime):
             reduced_reduction=reduced_reduction,
             fp16_accumulation=fp16_accumulation,
         )
-        self._precision = Precision(shortcuts)
+        self._precision = TorchSettings(shortcuts)
         try:
             self._device = torch.device(device.lower())
             torch.zeros(1, device=self._device).cpu()
         except (RuntimeError, AssertionError, ImportError) as error:
             raise Error(f"torch cannot use device={device}: {str(error).splitlines()[0]:.200}") from None
-        self.versions = {"torch": str(torch.__version__), "device": str(self._device)}
+        versions = {"torch": str(torch.__version__), "device": str(self._device)}
         if self._device.type == "cuda":
-            self.versions["gpu"] = torch.cuda.get_device_name(self._device)
-        self.versions |= self._precision.record()
+            versions["gpu"] = torch.cuda.get_device_name(self._device)
+        self._declare(versions | self._precision.record(), gradients=self.gradients)
 
     def _knows(self, node: Node, graph: Graph) -> bool:
         if node.domain or node.op not in _OPERATORS:

@@ -34,7 +34,8 @@ def _pad(
     amounts = torch.zeros(2, x.ndim, dtype=torch.int64)
     amounts[:, slice(None) if axes is None else axes] = pads.reshape(2, -1)
     # torch would crop first, and fail where the crop takes some of the padding.
-    wider = padded(x, *amounts.clamp(min=0).tolist(), value=0 if value is None else value.item())
+    before, after = amounts.clamp(min=0).tolist()
+    wider = padded(x, before, after, 0 if value is None else value.item())
     return padded(wider, *amounts.clamp(max=0).tolist())
 
 

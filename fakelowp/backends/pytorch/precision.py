@@ -18,7 +18,7 @@ _SDPA = "cuda.allow_fp16_bf16_reduction_math_sdp"
 _lock = threading.RLock()
 
 
-class Precision:
+class TorchSettings:
     """The settings are named by their paths under `torch.backends`."""
 
     def __init__(self, shortcuts: Shortcuts) -> None:

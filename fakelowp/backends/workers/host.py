@@ -8,25 +8,27 @@ from typing import Any
 import numpy as np
 
 from fakelowp.backends import load_backend
+from fakelowp.backends.protocol import abilities_of
 from fakelowp.backends.workers.graphs import Message, graph_from_message, types_from_message
-from fakelowp.backends.workers.isolated import OPTIONAL_METHODS
 from fakelowp.errors import BackendFailure
 from fakelowp.graph import Tensors
 from fakelowp.graph.custom import LIBRARY_PATHS
 
 _backend: Any
+_abilities: Any
 _kept: dict[int, Any] = {}  # graphs and programs, by the parent's key for them
 
 
 def start(spec: str, libraries: Sequence[str]) -> Message:
-    global _backend
+    global _backend, _abilities
     prepare(libraries, (), 0)
     _backend = load_backend(spec)
+    _abilities = abilities_of(_backend)
     return {
-        "versions": getattr(_backend, "versions", {}),
-        "preferred_format": getattr(_backend, "preferred_format", None),
-        "format": str(getattr(_backend, "format", None) or ""),
-        "methods": [name for name in OPTIONAL_METHODS if hasattr(_backend, name)],
+        "versions": _abilities.versions,
+        "preferred_format": _abilities.preferred_format,
+        "format": str(_abilities.format or ""),
+        "methods": [name for name, value in vars(_abilities).items() if callable(value)],
     }
 
 
@@ -61,24 +63,24 @@ def run(program: int, feeds: Tensors) -> Tensors:
 
 
 def gradients(graph: int, feeds: Tensors, output_gradients: Tensors) -> Tensors:
-    return _backend.gradients(_kept[graph], feeds, output_gradients)
+    return _abilities.gradients(_kept[graph], feeds, output_gradients)
 
 
 def review(graph: int) -> bool:
-    return bool(_backend.review(_kept[graph]))
+    return bool(_abilities.review(_kept[graph]))
 
 
 def why_unsupported(graph: int, position: int) -> str:
-    return str(_backend.why_unsupported(_kept[graph], position))
+    return str(_abilities.why_unsupported(_kept[graph], position))
 
 
 def supports_operator(operator: bytes, types: Message, weights: Tensors) -> bool:
-    return bool(_backend.supports_operator(operator, types_from_message(types), weights))
+    return bool(_abilities.supports_operator(operator, types_from_message(types), weights))
 
 
 def compile_net(
     key: int, net: bytes, inputs: Message, weights: Tensors, outputs: Message, *limits: int
 ) -> None:
-    _kept[key] = _backend.compile_net(
+    _kept[key] = _abilities.compile_net(
         net, types_from_message(inputs), weights, types_from_message(outputs), *limits
     )

@@ -5,21 +5,19 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fakelowp.backends.protocol import Program
+from fakelowp.backends.protocol import Abilities, Program
 from fakelowp.backends.workers.graphs import graph_to_message, types_to_message
 from fakelowp.backends.workers.process import Worker
 from fakelowp.errors import Error
 from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.graph.custom import LIBRARY_PATHS, is_registered
 from fakelowp.profiles import Profile, parse_format
-
-# The last two are how the Caffe2 API hands an ONNXIFI library its nets.
-OPTIONAL_METHODS = ("gradients", "review", "why_unsupported", "supports_operator", "compile_net")
 
 
 class Isolated:
@@ -34,37 +32,29 @@ class Isolated:
         path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self._worker = Worker(name, [sys.executable], Path(__file__).with_name("host.py"), timeout, path)
         description = self._worker.start(f"{inner},isolate=false", list(map(str, LIBRARY_PATHS)))
-        self.versions = description["versions"]
-        self.preferred_format = description["preferred_format"]
-        self.format = parse_format(description["format"]) if description["format"] else None
-        self._methods = description["methods"]
-        if profile:
-            self.profile = profile
+        self.abilities = Abilities(
+            description["versions"],
+            profile,
+            parse_format(description["format"]) if description["format"] else None,
+            description["preferred_format"],
+            **{name: self._method(name) for name in description["methods"]},
+        )
 
-    def __getattr__(self, name: str) -> Any:
-        if name in OPTIONAL_METHODS and name in self._methods:
-            return getattr(self, f"_{name}")
-        raise AttributeError(name)
+    def _method(self, name: str) -> Any:
+        """One that takes a graph first can be passed on as it is."""
+        own = {"supports_operator": self._supports_operator, "compile_net": self._compile_net}
+        return own.get(name) or partial(self._ask, name)
 
     def supports(self, node: Node, graph: Graph) -> bool:
         if graph not in self._supported:
             self._supported[graph] = dict(zip(graph.nodes, self._ask("supports", graph), strict=True))
         supported = self._supported[graph][node]
-        if not supported and hasattr(self, "profile") and node.domain and is_registered(node):
+        if not supported and self.abilities.profile and node.domain and is_registered(node):
             raise Error(f"{node} was registered from Python, so the worker of {self.name} cannot run it")
         return supported
 
     def compile(self, graph: Graph) -> Program:
         return self._program(lambda key: self._worker.call("compile", key, self._sent(graph)))
-
-    def _gradients(self, graph: Graph, feeds: Tensors, output_gradients: Tensors) -> Tensors:
-        return self._ask("gradients", graph, feeds, output_gradients)
-
-    def _review(self, graph: Graph) -> bool:
-        return self._ask("review", graph)
-
-    def _why_unsupported(self, graph: Graph, position: int) -> str:
-        return self._ask("why_unsupported", graph, position)
 
     def _supports_operator(self, operator: Any, types: Mapping[str, TensorType], weights: Tensors) -> bool:
         return self._worker.call(

@@ -4,6 +4,7 @@ import os
 
 from fakelowp.backends import Backend, load_backend
 from fakelowp.backends.loading import Spec
+from fakelowp.backends.protocol import abilities_of
 from fakelowp.frontends.caffe2 import flags
 from fakelowp.profiles import Profile
 from fakelowp.profiles.formats import FP64
@@ -17,7 +18,7 @@ def chosen_backend() -> Backend:
     spec = Spec.parse(text)
     if spec.name == "onnxifi":  # the flags are the library's own
         added = {name: value for name, value in flags.GIVEN.items() if name.startswith("glow_")}
-    elif profile := getattr(load_backend(text), "profile", None):
+    elif profile := abilities_of(load_backend(text)).profile:
         added = _knobs(profile)
     else:
         added = {"format": "fp16"} if flags.is_on(_FP16) and spec.name != "caffe2" else {}

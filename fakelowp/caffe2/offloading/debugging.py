@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from google.protobuf import text_format
 
 from fakelowp.backends import Backend
+from fakelowp.backends.protocol import abilities_of
 from fakelowp.dumps import dump_root
 from fakelowp.dumps.folders import appearing_whole
 from fakelowp.files import write_file
-from fakelowp.frontends.caffe2.steps import Step
+from fakelowp.frontends.caffe2.steps import NetStep
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.rewrites import rewrite
-from fakelowp.operators import REWRITES
+from fakelowp.profiles import REWRITES
 
 # Old tests pass debug=True in every one of thousands of examples.
 MOST_CALLS_KEPT = 16
@@ -33,10 +34,10 @@ class _Line(NamedTuple):
 
 
 def keep_passes(
-    name: str, passes: Mapping[str, Sequence[Step]], graphs: Sequence[Graph], backend: Backend
+    name: str, passes: Mapping[str, Sequence[NetStep]], graphs: Sequence[Graph], backend: Backend
 ) -> None:
     listings = {title: list(map(_step_line, steps)) for title, steps in passes.items()}
-    profile: Any = getattr(backend, "profile", None)
+    profile: Any = abilities_of(backend).profile
     for number, graph in enumerate(graphs):
         listings[f"onnxifi{number}_translated"] = list(map(_node_line, graph.nodes))
         asked = [each for each in REWRITES if profile and each in profile.rewrites]
@@ -54,7 +55,7 @@ def keep_passes(
         shutil.rmtree(old, ignore_errors=True)
 
 
-def _step_line(step: Step) -> _Line:
+def _step_line(step: NetStep) -> _Line:
     details = {}
     for argument in step.op.arg:
         if argument.ByteSize() > 4 * _LONGEST_VALUE or argument.name == "onnx_model":

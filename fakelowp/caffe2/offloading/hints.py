@@ -8,9 +8,9 @@ import numpy as np
 from fakelowp.errors import Error
 from fakelowp.frontends.caffe2.blobs import dtype_of
 from fakelowp.frontends.caffe2.operators import roles
-from fakelowp.frontends.caffe2.steps import Step
+from fakelowp.frontends.caffe2.steps import NetStep
 from fakelowp.graph import TensorType
-from fakelowp.graph.limits import checked_shape
+from fakelowp.graph.shapes import checked_shape
 
 _DTYPES = {"indices": np.int64, "lengths": np.int32, "table": np.uint8, "qX": np.uint8, "qW": np.uint8}
 
@@ -40,7 +40,7 @@ def _shape(name: object, dims: Any) -> tuple[int, ...]:
         raise Error(f"the hint for {name!r} must be a list of sizes, not {dims!r:.60}") from None
 
 
-def input_roles(steps: Sequence[Step]) -> dict[str, str]:
+def input_roles(steps: Sequence[NetStep]) -> dict[str, str]:
     """What each blob is to the first operator that reads it."""
     return {name: role for step in reversed(steps) for name, role in roles(step).items()}
 

@@ -8,7 +8,7 @@ import numpy as np
 from fakelowp.caffe2.offloading.hints import expected_type, input_roles
 from fakelowp.frontends.caffe2.arguments import make_operator
 from fakelowp.frontends.caffe2.blobs import Blob
-from fakelowp.frontends.caffe2.steps import Step, free_inputs
+from fakelowp.frontends.caffe2.steps import NetStep, free_inputs
 from fakelowp.graph import TensorType
 from fakelowp.graph.inference import static_shape
 
@@ -16,12 +16,12 @@ _WIDE, _NARROW = "default_fp32_input_concated", "default_fp16_input_concated"
 
 
 def merge_float_inputs(
-    steps: list[Step],
+    steps: list[NetStep],
     present: Mapping[str, Blob],
     hints: Mapping[str, TensorType],
     weights: Collection[str],
     batch: int,
-) -> tuple[list[Step], set[int]]:
+) -> tuple[list[NetStep], set[int]]:
     """The new steps, and the positions of those that must stay native."""
     roles, widths = input_roles(steps), {}
     for name in free_inputs(steps):
@@ -35,8 +35,8 @@ def merge_float_inputs(
         return steps, set()
     positions = count(len(steps))
 
-    def step(op_type: str, inputs: list[str], outputs: list[str], **arguments: object) -> Step:
-        return Step(
+    def step(op_type: str, inputs: list[str], outputs: list[str], **arguments: object) -> NetStep:
+        return NetStep(
             make_operator(op_type, inputs, outputs, **arguments), next(positions), (*inputs,), (*outputs,)
         )
 

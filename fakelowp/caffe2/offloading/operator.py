@@ -7,10 +7,11 @@ from typing import ClassVar
 import numpy as np
 
 from fakelowp.backends import Backend
+from fakelowp.backends.protocol import abilities_of
 from fakelowp.caffe2.offloading.backend import chosen_backend
 from fakelowp.caffe2.offloading.hints import input_roles
 from fakelowp.caffe2.offloading.planning import converted
-from fakelowp.checking.running import Compiled
+from fakelowp.checking.programs import Compiled
 from fakelowp.deadlines import outside_deadline
 from fakelowp.errors import Error
 from fakelowp.float_flags import process_flags
@@ -32,7 +33,7 @@ _DECIDE_SHAPES = ("shape", "sizes", "starts", "ends", "like")
 
 
 @dataclass(frozen=True)
-class Run:
+class OffloadedRun:
     backend: Backend
     graph: Graph
     feeds: Tensors
@@ -41,9 +42,9 @@ class Run:
 class OnnxifiOperator:
     """Pads short inputs to the hinted shapes, and compiles on first use, when their types are known."""
 
-    last_run: ClassVar[Run | None] = None
+    last_run: ClassVar[OffloadedRun | None] = None
 
-    @outside_deadline()
+    @outside_deadline
     def __init__(self, op: OperatorDef, blobs: Mapping[str, Blob | None]) -> None:
         self._op, self._arguments = op, Arguments(op)
         self._net = parse_net(self._arguments.data("onnx_model"), "the Onnxifi operator's onnx_model")
@@ -71,7 +72,7 @@ class OnnxifiOperator:
                 ragged.update(step.inputs)
         return ragged
 
-    @outside_deadline()
+    @outside_deadline
     def __call__(self, blobs: Mapping[str, Blob | None]) -> dict[str, Blob]:
         given = zip(self._inputs, self._op.input, strict=True)
         real = {name: self._fitted(name, look_up(blobs, blob, "an Onnxifi operator")) for name, blob in given}
@@ -122,7 +123,7 @@ class OnnxifiOperator:
             graph = converted(draft.graph(self._outputs), self._backend)
             self._programs[key] = graph, self._compile(graph, draft)
         graph, program = self._programs[key]
-        OnnxifiOperator.last_run = Run(self._backend, graph, feeds)
+        OnnxifiOperator.last_run = OffloadedRun(self._backend, graph, feeds)
         results = program({name: feeds[name] for name in graph.inputs})
         return {
             name: graph.constants[name]
@@ -133,7 +134,7 @@ class OnnxifiOperator:
 
     def _compile(self, graph: Graph, draft: Draft) -> Program:
         """An ONNXIFI library gets the user's own operators, and any other backend the graph."""
-        compile_net = getattr(self._backend, "compile_net", None)
+        compile_net = abilities_of(self._backend).compile_net
         if not compile_net:
             return Compiled(self._backend, graph) if graph.nodes else lambda feeds: dict(feeds)
         outputs = {name: draft.type(name) for name in graph.outputs}

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fakelowp.backends import Backend
+from fakelowp.backends.protocol import abilities_of
 from fakelowp.caffe2.offloading.hints import expected_type, input_roles
 from fakelowp.errors import Unsupported
 from fakelowp.frontends.caffe2.arguments import make_argument
@@ -16,14 +17,14 @@ from fakelowp.frontends.caffe2.operators import results, translate
 from fakelowp.frontends.caffe2.operators.fakes import FAKES
 from fakelowp.frontends.caffe2.operators.fills import RANDOM
 from fakelowp.frontends.caffe2.schema import MESSAGES, Argument, TensorProto
-from fakelowp.frontends.caffe2.steps import Step, free_inputs
+from fakelowp.frontends.caffe2.steps import NetStep, free_inputs
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.partition import Part, cutter, partition
 
 
 def converted(graph: Graph, backend: Backend) -> Graph:
     """As in Glow, a profile's format applies even beside half tensors, but never to float64."""
-    profile = getattr(backend, "profile", None)
+    profile = abilities_of(backend).profile
     if not profile or not profile.format.is_narrow:
         return graph
     nodes = [
@@ -35,12 +36,12 @@ def converted(graph: Graph, backend: Backend) -> Graph:
     return replace(graph, nodes=tuple(nodes), mixed=False)
 
 
-class Plan:
+class Offloading:
     """A net translated at its hinted shapes. A blob in the workspace has its real shape instead."""
 
     def __init__(
         self,
-        steps: Sequence[Step],
+        steps: Sequence[NetStep],
         outputs: Sequence[str],
         present: Mapping[str, Blob],
         hints: Mapping[str, TensorType],
@@ -59,7 +60,7 @@ class Plan:
                 {name: expected_type(role, hints.get(name), bounds if name in embedding else None)}
             )
             if role.startswith("q"):
-                draft.quantized.add(name)
+                draft.quantised.add(name)
                 draft.add_inputs(
                     {key: TensorType.of(value) for key, value in parameter_tensors(name, 1, 0).items()}
                 )
@@ -68,7 +69,7 @@ class Plan:
         known = [name for name in outputs if name in draft.names]
         self._graph = Graph(tuple(draft.nodes), draft.inputs, tuple(known), draft.constants)
 
-    def _translated(self, step: Step) -> list[Node] | None:
+    def _translated(self, step: NetStep) -> list[Node] | None:
         """None if some shape around the operator is unknown. Later operators then find its outputs so."""
         draft, start = self._draft, len(self._draft.nodes)
         try:
@@ -81,13 +82,13 @@ class Plan:
         draft.add_inputs(dict.fromkeys(step.outputs, TensorType()))
         return None
 
-    def split(self, backend: Backend, blocked: Collection[int]) -> list[Part[Step]]:
+    def split(self, backend: Backend, blocked: Collection[int]) -> list[Part[NetStep]]:
         """Fake operators always stay native, so that an old test compares two implementations."""
 
-        def takes(step: Step) -> bool:
+        def takes(step: NetStep) -> bool:
             if step.position in blocked or step not in self._nodes or step.op.type in FAKES.keys() | RANDOM:
                 return False
-            if ask := getattr(backend, "supports_operator", None):
+            if ask := abilities_of(backend).supports_operator:
                 # ONNXIFI has no way to return a by-product, such as LayerNorm's statistics.
                 if any(self.uses[name] for name in step.outputs if name not in results(step)):
                     return False
@@ -97,13 +98,13 @@ class Plan:
                 return ask(step.renamed(), self._types((*step.inputs, *step.outputs)), weights)
             return all(backend.supports(node, self._graph) for node in self._nodes[step])
 
-        review = getattr(backend, "review", None)
+        review = abilities_of(backend).review
         return partition(self.steps, takes, (lambda steps: review(self._cut(steps))) if review else None)
 
-    def graphs(self, parts: Sequence[Part[Step]], backend: Backend) -> list[Graph]:
+    def graphs(self, parts: Sequence[Part[NetStep]], backend: Backend) -> list[Graph]:
         return [converted(self._cut(part.nodes), backend) for part in parts if part.taken]
 
-    def _cut(self, steps: Sequence[Step]) -> Graph:
+    def _cut(self, steps: Sequence[NetStep]) -> Graph:
         return cutter(self._graph)([node for step in steps for node in self._nodes[step]])
 
     def _types(self, blobs: Sequence[str]) -> dict[str, TensorType]:
@@ -113,16 +114,16 @@ class Plan:
     def shape_arguments(self, side: str, blobs: Sequence[str]) -> list[Argument]:
         """`input_shape_info` and `input_qshape_info`, or the same for `output`."""
         draft = self._draft
-        plain, quantized = make_argument(f"{side}_shape_info", []), make_argument(f"{side}_qshape_info", [])
+        plain, quantised = make_argument(f"{side}_shape_info", []), make_argument(f"{side}_qshape_info", [])
         for name in blobs:
             type = draft.type(name)
             fields = {"name": name, "dims": type.shape, "data_type": DATA_TYPES.get(np.dtype(type.dtype), 0)}
-            if not draft.is_quantized(name):
+            if not draft.is_quantised(name):
                 plain.tensors.append(TensorProto(**fields))
                 continue
             scale, zero_point = (draft.constants.get(each) for each in parameter_names(name))
             parameters = {"scale": 1 if scale is None else scale.item(), "bias": int(zero_point or 0)}
-            quantized.qtensors.append(
+            quantised.qtensors.append(
                 MESSAGES["QTensorProto"](precision=0, is_signed=False, **fields, **parameters)
             )
-        return [plain, quantized]
+        return [plain, quantised]

@@ -1,7 +1,9 @@
 """The precisions that a device claims for one node, and the errors that they allow."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +22,7 @@ from fakelowp.comparison.bound.intervals import (
 )
 from fakelowp.profiles import Arithmetic, Format, Rounding
 from fakelowp.profiles.formats import FP32, FP64
+from fakelowp.records import UNKNOWN, Operator, Registry, Trait
 from fakelowp.reference import round_to
 
 # Covers the float64 arithmetic in which the bound itself is computed.
@@ -27,24 +30,9 @@ _OWN_UNIT = 2.0**-51
 # A vectorised math library's error, in fp32 roundings.
 _LIBRARY_ROUNDINGS = 32
 
-# ONNX's own definitions take the variance as the mean square less the squared mean, in fp32.
-_DEFINED_IN_ONE_PASS = ("LayerNormalization", "GroupNormalization")
-_ROUNDING_INSIDE = ("Attention", "Einsum", "Int8Swish", "TanhInt8Quantize", "LayerNormInt8Quantize")
-_RECIPE_KNOBS = {
-    "Sum": "sum",
-    "BatchNormalization": "batch_norm",
-    "LayerNormalization": "layer_norm",
-    "LayerNorm": "layer_norm",
-    "LayerNormInt8Quantize": "layer_norm",
-    "Softmax": "softmax",
-    "Attention": "softmax",
-    "Swish": "swish",
-    "Logit": "logit",
-    "Int8Quantize": "int8",
-    "Int8Swish": "int8",
-    "TanhInt8Quantize": "int8",
-    "SparseLengthsReduce": "sparse_lengths",
-}
+# A rule gives what its operator can, before that is stored. It takes a Claim, the inputs, and the attributes.
+# Indices, tables and booleans are arrays. The rule of a move or a comparison may give None.
+rule = Registry[Callable[..., Any]]("bound")
 
 
 @dataclass(frozen=True)
@@ -188,34 +176,33 @@ class Claim:
 
 
 @lru_cache(maxsize=256)
-def default_claim(op: str, format: Format) -> Claim:
+def default_claim(format: Format, operator: Operator = UNKNOWN) -> Claim:
     """The graph's own type, with fp32 for sums, statistics and library functions."""
     arithmetic = Arithmetic(format=format, accumulator=FP64 if format == FP64 else FP32)
     wide = Precision(arithmetic.for_wide_steps)
-    return Claim(arithmetic, Precision(arithmetic.for_results), wide, wide, None, op in _DEFINED_IN_ONE_PASS)
+    return Claim(
+        arithmetic,
+        Precision(arithmetic.for_results),
+        wide,
+        wide,
+        None,
+        Trait.ONE_PASS_VARIANCE in operator.traits,
+    )
 
 
-def profile_claim(op: str, arithmetic: Arithmetic) -> Claim:
+def profile_claim(arithmetic: Arithmetic, operator: Operator = UNKNOWN) -> Claim:
     """A named recipe rounds to `format` inside the operator, whatever `steps` and `accumulator` say."""
-    knob = _RECIPE_KNOBS.get(op, "")
-    recipe = getattr(arithmetic, knob, "stepwise")
+    knob, recipe = operator.recipe, getattr(arithmetic, operator.recipe, "stepwise")
     narrow, step = Precision(arithmetic.for_results), Precision(arithmetic.for_steps)
     sums = arithmetic.for_block_totals if arithmetic.for_sums.subnormals == "keep" else arithmetic.for_sums
     products = arithmetic.for_products
     claim = Claim(arithmetic, step, step, Precision(sums), Precision(products) if products else None)
     claim = replace(claim, recipe=recipe)
-    if op in _DEFINED_IN_ONE_PASS and not step.rounding.format.is_narrow:
+    if Trait.ONE_PASS_VARIANCE in operator.traits and not step.rounding.format.is_narrow:
         claim = replace(claim, one_pass_variance=True)
     if knob in ("layer_norm", "sparse_lengths") and recipe not in ("stepwise", "stashed"):
         return Claim(arithmetic, narrow, narrow, narrow, narrow, one_pass_variance=True, recipe=recipe)
-    if (
-        recipe not in ("stepwise", "textbook")
-        or op in _ROUNDING_INSIDE
-        or _rounds_before_bias(op, arithmetic)
-    ):
+    rounds_before_bias = "bias" in operator.knobs and arithmetic.bias == "after_rounding"
+    if recipe not in ("stepwise", "textbook") or Trait.ROUNDS_INSIDE in operator.traits or rounds_before_bias:
         return replace(claim, step=narrow)
     return claim
-
-
-def _rounds_before_bias(op: str, arithmetic: Arithmetic) -> bool:
-    return op in ("Gemm", "Conv", "ConvTranspose") and arithmetic.bias == "after_rounding"

@@ -7,9 +7,9 @@ from functools import cache, partial, reduce
 import numpy as np
 
 from fakelowp.backends.builtin import Emulator
-from fakelowp.comparison.bound.discrete import Value, as_interval
+from fakelowp.comparison.bound.engine import enclose
 from fakelowp.comparison.bound.intervals import MINUS_INFINITY, PLUS_INFINITY, WIDEST, Array, Interval
-from fakelowp.comparison.bound.propagation import enclose
+from fakelowp.comparison.bound.values import Value, as_interval
 from fakelowp.comparison.tensor import largest_margins
 from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph

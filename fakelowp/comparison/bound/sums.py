@@ -21,7 +21,6 @@ from fakelowp.comparison.bound.intervals import (
     choose,
     exactly,
 )
-from fakelowp.comparison.ulps import holds
 from fakelowp.float_flags import blas_matmul
 
 # Sums the products of two arrays' elements in some pattern, as numpy.matmul does.
@@ -223,12 +222,3 @@ def average(claim: Claim, x: Interval) -> Interval:
     mean = divided(claim, total(claim, x), x.shape[-1])
     positive = (x.closed().lower >= 0).all(axis=-1)
     return replace(mean, lower=np.where(positive, np.maximum(mean.lower, 0), mean.lower))
-
-
-def counted(claim: Claim, y: Interval) -> Interval:
-    """Range's exact elements, which a device may reach by adding the step again and again."""
-    wide, offsets = claim.wide, y.lower - y.lower[:1]
-    if holds(wide.rounding.format, np.concatenate([y.lower, offsets])):
-        return y
-    growth = np.expm1(2 * np.arange(len(offsets)) * np.log1p(wide.unit))
-    return y.widened(growth * (y.most + y.most[:1]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from fakelowp.errors import Error
 from fakelowp.frontends.caffe2.schema import TensorProto
-from fakelowp.frontends.feeds import as_array, is_quantized
+from fakelowp.frontends.feeds import as_array, is_quantised
 from fakelowp.graph import Tensors
 
 
@@ -40,7 +40,7 @@ def dtype_of(data_type: int) -> np.dtype:
 
 def to_native_blob(given: Any, name: str) -> Blob:
     """What a user feeds: anything array-like, or anything with Int8Tensor's fields."""
-    if is_quantized(given):
+    if is_quantised(given):
         return Int8Tensor(
             as_array(given.data, f"the blob {name!r}"), float(given.scale), int(given.zero_point)
         )

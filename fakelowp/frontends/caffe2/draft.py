@@ -10,7 +10,7 @@ import numpy as np
 from fakelowp.errors import Error, Unsupported
 from fakelowp.frontends.caffe2.arguments import Arguments
 from fakelowp.frontends.caffe2.blobs import parameter_names, parameter_tensors
-from fakelowp.frontends.caffe2.steps import Step
+from fakelowp.frontends.caffe2.steps import NetStep
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.inference import Inference, static_shape
 from fakelowp.graph.model import claim_name
@@ -31,7 +31,7 @@ class Draft:
         self.nodes: list[Node] = []
         self.names = {*inputs, *constants}  # every name in use, or soon to be
         self.channels_first: dict[str, str] = {}  # for an NHWC tensor, the NCHW one that it came from
-        self.quantized: set[str] = set()  # the Int8 blobs whose scales are computed, not constants
+        self.quantised: set[str] = set()  # the Int8 blobs whose scales are computed, not constants
         self.refuses_misspellings = False  # Caffe2 itself ignored them, and old tests may rely on that
         self._random = random
         self._inference = Inference(inputs, {})
@@ -65,11 +65,11 @@ class Draft:
     def known_shape(self, name: str) -> tuple[int, ...] | None:
         return static_shape(self.type(name))
 
-    def is_quantized(self, name: str) -> bool:
-        return name in self.quantized or all(each in self.constants for each in parameter_names(name))
+    def is_quantised(self, name: str) -> bool:
+        return name in self.quantised or all(each in self.constants for each in parameter_names(name))
 
     def tensors_of(self, blob: str) -> tuple[str, ...]:
-        return (blob, *parameter_names(blob)) if self.is_quantized(blob) else (blob,)
+        return (blob, *parameter_names(blob)) if self.is_quantised(blob) else (blob,)
 
     def graph(self, blobs: Iterable[str], name: str = "", mixed: bool | None = None) -> Graph:
         """The graph that computes these blobs."""
@@ -83,7 +83,7 @@ class Site:
     So a Transpose or a Reshape rounds an input just as the operator that it serves would.
     """
 
-    def __init__(self, draft: Draft, step: Step, pinned: str = "") -> None:
+    def __init__(self, draft: Draft, step: NetStep, pinned: str = "") -> None:
         self.draft, self.op, self.pinned = draft, step.op, pinned
         self.inputs, self.outputs = step.inputs, step.outputs
         self.arguments = Arguments(step.op)
@@ -123,12 +123,12 @@ class Site:
             raise UnknownShape(f"{name!r} decides a shape, so it must be a weight")
         return tuple(map(int, self.draft.constants[name].ravel()))
 
-    def quantized(self, name: str) -> tuple[str, str, str]:
-        if not self.draft.is_quantized(name):
+    def quantised(self, name: str) -> tuple[str, str, str]:
+        if not self.draft.is_quantised(name):
             raise Error(f"{name!r} must be an Int8 blob: codes with {' and '.join(parameter_names(name))}")
         return name, *parameter_names(name)
 
-    def output_quantization(self) -> tuple[str, str]:
+    def output_quantisation(self) -> tuple[str, str]:
         """Gives the first output the scale and zero point in the arguments."""
         scale, zero_point = self.arguments.number("Y_scale", 1), self.arguments.integer("Y_zero_point", 0)
         self.draft.constants.update(parameter_tensors(self.outputs[0], scale, zero_point))
@@ -198,7 +198,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Operator:
+class Translator:
     """A Caffe2 operator. In its signature `?` marks an optional blob and `...` any number of them.
 
     These names also say what an input holds: `indices`, `lengths`, `table` (row-wise quantised) and

@@ -11,7 +11,7 @@ from fakelowp.frontends.caffe2.operators import check, is_custom, translate
 from fakelowp.frontends.caffe2.schema import OperatorDef
 from fakelowp.frontends.caffe2.steps import single_assignment
 from fakelowp.graph import Graph, TensorType
-from fakelowp.graph.walk import Walk
+from fakelowp.graph.program import PlannedProgram
 from fakelowp.profiles import load_builtin
 
 
@@ -50,7 +50,7 @@ class Evaluator:
         return {blob: to_blob(name, results) for blob, name in zip(step.op.output, step.outputs, strict=True)}
 
 
-def _on_the_reference(graph: Graph) -> Walk:
+def _on_the_reference(graph: Graph) -> PlannedProgram:
     from fakelowp.reference import ReferenceEngine
 
-    return Walk(graph, load_builtin("fp32,fma=false"), ReferenceEngine())
+    return PlannedProgram(graph, load_builtin("fp32,fma=false"), ReferenceEngine())

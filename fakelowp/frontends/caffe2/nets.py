@@ -20,10 +20,10 @@ from fakelowp.frontends.caffe2.evaluating import Evaluator
 from fakelowp.frontends.caffe2.operators import check, results, translate
 from fakelowp.frontends.caffe2.reading import as_net
 from fakelowp.frontends.caffe2.schema import NetDef, OperatorDef
-from fakelowp.frontends.caffe2.steps import Step, free_inputs, single_assignment
+from fakelowp.frontends.caffe2.steps import NetStep, free_inputs, single_assignment
 from fakelowp.frontends.tensor_files import UNNAMED
 from fakelowp.graph import Graph, Tensors, TensorType
-from fakelowp.graph.limits import checked_shape
+from fakelowp.graph.shapes import checked_shape
 
 
 def graph_from_nets(
@@ -87,13 +87,13 @@ def draft_for(fed: Mapping[str, Blob], weights: Mapping[str, Blob]) -> Draft:
     return Draft(inputs, to_tensors(weights) | tensors)
 
 
-def translate_all(draft: Draft, steps: Sequence[Step]) -> None:
+def translate_all(draft: Draft, steps: Sequence[NetStep]) -> None:
     draft.names.update(name for step in steps for name in step.outputs)
     for step in steps:
         translate(draft, step)
 
 
-def final_results(steps: Sequence[Step]) -> list[str]:
+def final_results(steps: Sequence[NetStep]) -> list[str]:
     """What a net without external outputs is for: the results that nothing reads."""
     read = {name for step in steps for name in step.inputs}
     return [name for step in steps for name in results(step) if name not in read]

@@ -8,7 +8,7 @@ from fakelowp.frontends.caffe2.schema import OperatorDef
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class NetStep:
     """An operator, with the names that its blobs have at that point of the net."""
 
     op: OperatorDef
@@ -19,7 +19,7 @@ class Step:
     def __str__(self) -> str:
         return f"{self.op.type} {self.op.name or next(iter(self.op.output), self.position)!r}"
 
-    def with_names(self, names: Mapping[str, str]) -> "Step":
+    def with_names(self, names: Mapping[str, str]) -> "NetStep":
         inputs, outputs = (
             tuple(names.get(name, name) for name in side) for side in (self.inputs, self.outputs)
         )
@@ -34,7 +34,7 @@ class Step:
 
 def single_assignment(
     ops: Sequence[OperatorDef], kept: Collection[str] | None = None
-) -> tuple[list[Step], dict[str, str]]:
+) -> tuple[list[NetStep], dict[str, str]]:
     """The steps, and the last name of each blob that they write.
 
     The k-th write to `a` becomes `a_k`. Inputs keep their names, and so does the last write to any
@@ -62,11 +62,11 @@ def single_assignment(
     for position, op in enumerate(ops):
         given.update(name for name in op.input if name not in latest)
         inputs = tuple(latest.get(name, name) for name in op.input)
-        steps.append(Step(op, position, inputs, tuple(map(write, op.output))))
+        steps.append(NetStep(op, position, inputs, tuple(map(write, op.output))))
     return steps, latest
 
 
-def free_inputs(steps: Sequence[Step]) -> list[str]:
+def free_inputs(steps: Sequence[NetStep]) -> list[str]:
     """What the steps read and do not write, in order of first use."""
     written = {name for step in steps for name in step.outputs}
     return list(dict.fromkeys(name for step in steps for name in step.inputs if name not in written))

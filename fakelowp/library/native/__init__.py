@@ -35,7 +35,7 @@ def _definitions(library: ctypes.CDLL) -> list[Callable[[], object]]:
     _require(library, "fakelowp_register")
     # An exception cannot pass through C, so the definitions are only collected here.
     found: list[Callable[[], object]] = []
-    registrar = abi.Library(
+    registrar = abi.CLibrary(
         abi.AddOperator(lambda each: found.append(partial(register_operator, **operator_arguments(each[0])))),
         abi.AddBackend(lambda each: found.append(partial(register_backend, **backend_arguments(each[0])))),
     )

@@ -41,7 +41,7 @@ _MESSAGE = ("message", c_char * 512)
 _Destroy = CFUNCTYPE(None, c_void_p)
 
 
-class Tensor(Structure):
+class CTensor(Structure):
     _fields_ = (
         ("data", c_void_p),
         *_fields(c_int32, "device_type device_id ndim"),
@@ -56,67 +56,67 @@ class Attribute(Structure):
     _fields_ = (*_fields(c_char_p, "name text"), ("numbers", POINTER(ctypes.c_double)), ("count", c_int64))
 
 
-class Call(Structure):
+class CCall(Structure):
     _fields_ = (
         ("attributes", POINTER(Attribute)),
         *_fields(c_int32, "num_inputs num_outputs"),
-        *_fields(POINTER(Tensor), "inputs outputs output_gradients input_gradients"),
+        *_fields(POINTER(CTensor), "inputs outputs output_gradients input_gradients"),
         *_fields(c_void_p, "state stream"),
         ("random", ctypes.c_uint64),
         _MESSAGE,
     )
 
 
-_OnCall = CFUNCTYPE(ctypes.c_int, POINTER(Call))
+_OnCall = CFUNCTYPE(ctypes.c_int, POINTER(CCall))
 
 
-class Kernel(Structure):
+class CKernel(Structure):
     _fields_ = (*_fields(_OnCall, "forward backward create"), ("destroy", _Destroy))
 
 
-class Operator(Structure):
+class COperator(Structure):
     _fields_ = (
         ("name", c_char_p),
         *_fields(c_int32, "num_inputs num_outputs"),
         *_fields(c_char_p, "dtypes attributes baseline"),
         ("infer", _OnCall),
-        *_fields(Kernel, "cpu cuda"),
+        *_fields(CKernel, "cpu cuda"),
     )
 
 
-class Node(Structure):
+class CNode(Structure):
     _fields_ = (
         *_fields(c_char_p, "op name"),
         ("attributes", POINTER(Attribute)),
         *_fields(c_int32, "num_inputs num_outputs"),
-        *_fields(POINTER(POINTER(Tensor)), "inputs outputs"),
+        *_fields(POINTER(POINTER(CTensor)), "inputs outputs"),
     )
 
 
-class Graph(Structure):
+class CGraph(Structure):
     _fields_ = (
         ("options", POINTER(Attribute)),
         *_fields(c_int32, "num_nodes num_inputs num_outputs"),
-        ("nodes", POINTER(Node)),
-        *_fields(POINTER(POINTER(Tensor)), "inputs outputs"),
+        ("nodes", POINTER(CNode)),
+        *_fields(POINTER(POINTER(CTensor)), "inputs outputs"),
         ("state", c_void_p),
         _MESSAGE,
     )
 
 
-class Backend(Structure):
+class CBackend(Structure):
     _fields_ = (
         *_fields(c_char_p, "name options"),
-        *_fields(CFUNCTYPE(ctypes.c_int, POINTER(Graph)), "takes review create run"),
+        *_fields(CFUNCTYPE(ctypes.c_int, POINTER(CGraph)), "takes review create run"),
         ("destroy", _Destroy),
     )
 
 
-AddOperator = CFUNCTYPE(None, POINTER(Operator))
-AddBackend = CFUNCTYPE(None, POINTER(Backend))
+AddOperator = CFUNCTYPE(None, POINTER(COperator))
+AddBackend = CFUNCTYPE(None, POINTER(CBackend))
 
 
-class Library(Structure):
+class CLibrary(Structure):
     _fields_ = (("add_operator", AddOperator), ("add_backend", AddBackend), _MESSAGE)
 
 
@@ -124,7 +124,7 @@ def text_of(data: bytes | None) -> str:
     return (data or b"").decode(errors="replace")
 
 
-def invoke(function: Any, argument: Call | Graph | Library) -> None:
+def invoke(function: Any, argument: CCall | CGraph | CLibrary) -> None:
     """Calls into the library, and raises what it reports."""
     status = function(ctypes.byref(argument))
     if status == DECLINED:
@@ -138,9 +138,9 @@ def array_of(kind: Any, items: Sequence[Any]) -> Any:
     return (kind * len(items))(*items)
 
 
-def describe_type(type: TensorType | None) -> Tensor:
+def describe_type(type: TensorType | None) -> CTensor:
     """A tensor without data. Its shape has room for any rank, since `infer` may change that."""
-    tensor = Tensor(device_type=1, ndim=-1, lanes=1, shape=(c_int64 * MAX_RANK)())
+    tensor = CTensor(device_type=1, ndim=-1, lanes=1, shape=(c_int64 * MAX_RANK)())
     if type and type.dtype is not None:
         if type.dtype not in _CODES:
             raise Unsupported(f"DLPack has no type for {type.dtype} with one value to an element")
@@ -154,7 +154,7 @@ def describe_type(type: TensorType | None) -> Tensor:
     return tensor
 
 
-def describe(array: Any, device: Device | None = None) -> Tensor:
+def describe(array: Any, device: Device | None = None) -> CTensor:
     """The caller keeps `array`, which is dense, alive while the tensor is in use."""
     if array is None:
         return describe_type(None)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.backends.runtime import is_static
 from fakelowp.errors import BackendFailure, Unsupported
 from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.library.devices import Cpu
@@ -16,8 +15,8 @@ from fakelowp.library.native import abi
 from fakelowp.library.subgraphs import Options
 
 
-def backend_arguments(definition: abi.Backend) -> dict[str, Any]:
-    own = abi.Backend.from_buffer_copy(definition)
+def backend_arguments(definition: abi.CBackend) -> dict[str, Any]:
+    own = abi.CBackend.from_buffer_copy(definition)
     return {
         "name": abi.text_of(own.name),
         "options": abi.text_of(own.options),
@@ -52,9 +51,9 @@ def _accepts(function: Any, graph: Graph, types: Mapping[str, TensorType], optio
 
 
 class _Program:
-    def __init__(self, backend: abi.Backend, graph: Graph, options: Options) -> None:
+    def __init__(self, backend: abi.CBackend, graph: Graph, options: Options) -> None:
         for name in graph.producers:
-            if not is_static(graph.types.get(name)):
+            if not graph.types[name].is_static:
                 raise Unsupported(f"the type of {name!r} cannot be inferred, so it cannot be allocated")
         self._run, self._graph, self._options = backend.run, graph, options
         self._constants = {name: Cpu().receive(array) for name, array in graph.constants.items()}
@@ -86,14 +85,14 @@ def _dense_constants(graph: Graph) -> Tensors:
 
 def _describe_graph(
     graph: Graph, types: Mapping[str, TensorType], data: Tensors, options: Options
-) -> abi.Graph:
+) -> abi.CGraph:
     tensors = {
         name: ctypes.pointer(abi.describe(data[name]) if name in data else abi.describe_type(types.get(name)))
         for name in (*graph.inputs, *graph.constants, *graph.producers)
     }
 
     def wiring(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Any]:
-        pointer = ctypes.POINTER(abi.Tensor)
+        pointer = ctypes.POINTER(abi.CTensor)
         return {
             "num_inputs": len(inputs),
             "num_outputs": len(outputs),
@@ -102,7 +101,7 @@ def _describe_graph(
         }
 
     nodes = [
-        abi.Node(
+        abi.CNode(
             node.op.encode(),
             node.name.encode(),
             abi.describe_attributes(node.attributes),
@@ -110,9 +109,9 @@ def _describe_graph(
         )
         for node in graph.nodes
     ]
-    return abi.Graph(
+    return abi.CGraph(
         options=abi.describe_attributes(options),
         num_nodes=len(nodes),
-        nodes=abi.array_of(abi.Node, nodes),
+        nodes=abi.array_of(abi.CNode, nodes),
         **wiring(list(graph.inputs), graph.outputs),
     )

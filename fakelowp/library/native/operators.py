@@ -11,9 +11,9 @@ from fakelowp.library.native import abi
 from fakelowp.library.operator import Call
 
 
-def operator_arguments(definition: abi.Operator) -> dict[str, Any]:
+def operator_arguments(definition: abi.COperator) -> dict[str, Any]:
     """Copies the definition, which may not outlive the call that passed it."""
-    own = abi.Operator.from_buffer_copy(definition)
+    own = abi.COperator.from_buffer_copy(definition)
     return {
         **{name: abi.text_of(getattr(own, name)) for name in ("name", "dtypes", "attributes", "baseline")},
         "inputs": None if own.num_inputs == abi.ANY else own.num_inputs,
@@ -24,7 +24,7 @@ def operator_arguments(definition: abi.Operator) -> dict[str, Any]:
     }
 
 
-def _kernel(kernel: abi.Kernel) -> dict[str, Any]:
+def _kernel(kernel: abi.CKernel) -> dict[str, Any]:
     return {
         "forward": partial(_forward, kernel.forward) if kernel.forward else None,
         "backward": partial(_backward, kernel.backward) if kernel.backward else None,
@@ -35,9 +35,9 @@ def _kernel(kernel: abi.Kernel) -> dict[str, Any]:
 
 def _infer(function: Any, count: int, call: Call) -> list[tuple[Any, list[int]]]:
     first = next(filter(None, call.inputs), None)
-    native = abi.Call(abi.describe_attributes(call.attributes), len(call.inputs), count)
-    native.inputs = abi.array_of(abi.Tensor, [abi.describe_type(type) for type in call.inputs])
-    native.outputs = outputs = abi.array_of(abi.Tensor, [abi.describe_type(first) for _ in range(count)])
+    native = abi.CCall(abi.describe_attributes(call.attributes), len(call.inputs), count)
+    native.inputs = abi.array_of(abi.CTensor, [abi.describe_type(type) for type in call.inputs])
+    native.outputs = outputs = abi.array_of(abi.CTensor, [abi.describe_type(first) for _ in range(count)])
     abi.invoke(function, native)
     for position, each in enumerate(outputs):
         if (each.code, each.bits) not in abi.DTYPES or not 0 <= each.ndim <= abi.MAX_RANK:
@@ -63,7 +63,7 @@ def _backward(function: Any, call: Call) -> list[Any]:
     return _fill(function, native, "input_gradients", types, call)
 
 
-def _fill(function: Any, native: abi.Call, field: str, types: Types, call: Call) -> list[Any]:
+def _fill(function: Any, native: abi.CCall, field: str, types: Types, call: Call) -> list[Any]:
     results = [call.device.allocate(type) if type else None for type in types]
     setattr(native, field, _tensors(results, call))
     abi.invoke(function, native)
@@ -73,8 +73,8 @@ def _fill(function: Any, native: abi.Call, field: str, types: Types, call: Call)
     return results
 
 
-def _native_call(call: Call) -> abi.Call:
-    return abi.Call(
+def _native_call(call: Call) -> abi.CCall:
+    return abi.CCall(
         attributes=abi.describe_attributes(call.attributes),
         num_inputs=len(call.inputs),
         num_outputs=len(call.output_types),
@@ -86,4 +86,4 @@ def _native_call(call: Call) -> abi.Call:
 
 
 def _tensors(tensors: Sequence[Any], call: Call) -> Any:
-    return abi.array_of(abi.Tensor, [abi.describe(tensor, call.device) for tensor in tensors])
+    return abi.array_of(abi.CTensor, [abi.describe(tensor, call.device) for tensor in tensors])

@@ -4,7 +4,7 @@ import re
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from fakelowp.checking import Verdict
-from fakelowp.escaping import visible
+from fakelowp.printing import visible
 from fakelowp.sweeps.records import FIXED, PASS, Tally
 from fakelowp.sweeps.reports.wording import description, title, verdict_counts
 from fakelowp.sweeps.summary import Failure, Summary

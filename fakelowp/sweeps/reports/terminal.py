@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fakelowp.escaping import visible
 from fakelowp.pages import number
+from fakelowp.printing import visible
 from fakelowp.sweeps.records import FIXED, PASS, Tally
 from fakelowp.sweeps.reports.wording import VERDICTS, conclusion, description, extent, title
 from fakelowp.sweeps.summary import Summary

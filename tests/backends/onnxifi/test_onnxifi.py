@@ -88,7 +88,7 @@ def test_the_payload_and_the_id_suit_the_library(toy):
         "Toy, Toy Caffe2": Onnxifi(toy()),
         "Toy, Toy Onnx": Onnxifi(toy(), "onnx"),
     }
-    assert [backend.versions["onnxifi"] for backend in chosen.values()] == list(chosen)
+    assert [backend.abilities.versions["onnxifi"] for backend in chosen.values()] == list(chosen)
     assert_array_equal(run_one(Onnxifi(toy("ONNX_ONLY")), "Relu"), np.maximum(X, 0))
 
 
@@ -112,20 +112,20 @@ def test_int8_blobs_cross_in_both_directions(toy):
         "q.scale": TensorType(X.dtype, ()),
         "q.zero_point": TensorType(np.dtype(np.int32), ()),
     }
-    quantize = make_operator("Int8Quantize", ["x"], ["q"], Y_scale=0.25, Y_zero_point=100)
-    assert backend.supports_operator(quantize, {"x": TensorType.of(X), **blob}, {})
-    first = NetDef(op=[quantize], external_input=["x"], external_output=["q"])
-    quantized = backend.compile_net(first, {"x": TensorType.of(X)}, {}, blob, 7, 5000)({"x": X})
-    assert_array_equal(quantized["q"], np.rint(X * 4 + 100).astype(np.uint8), strict=True)
-    assert (quantized["q.scale"], quantized["q.zero_point"]) == (0.25, 100)
+    quantise = make_operator("Int8Quantize", ["x"], ["q"], Y_scale=0.25, Y_zero_point=100)
+    assert backend.abilities.supports_operator(quantise, {"x": TensorType.of(X), **blob}, {})
+    first = NetDef(op=[quantise], external_input=["x"], external_output=["q"])
+    quantised = backend.abilities.compile_net(first, {"x": TensorType.of(X)}, {}, blob, 7, 5000)({"x": X})
+    assert_array_equal(quantised["q"], np.rint(X * 4 + 100).astype(np.uint8), strict=True)
+    assert (quantised["q.scale"], quantised["q.zero_point"]) == (0.25, 100)
     assert (variable(toy(), "last_sequence_length"), variable(toy(), "last_timeout")) == (7, 5000)
 
     second = NetDef(
         op=[make_operator("Int8Dequantize", ["q"], ["y"])], external_input=["q"], external_output=["y"]
     )
-    program = backend.compile_net(second.SerializeToString(), blob, {}, {"y": TensorType.of(X)})
-    assert_array_equal(program(quantized)["y"], np.rint(X * 4) / 4)
-    assert_array_equal(program({**quantized, "q.scale": np.float32(1)})["y"], np.rint(X * 4))
+    program = backend.abilities.compile_net(second.SerializeToString(), blob, {}, {"y": TensorType.of(X)})
+    assert_array_equal(program(quantised)["y"], np.rint(X * 4) / 4)
+    assert_array_equal(program({**quantised, "q.scale": np.float32(1)})["y"], np.rint(X * 4))
 
 
 @pytest.mark.parametrize("macros", [(), ("PLAIN",)])

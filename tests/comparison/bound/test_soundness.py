@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from fakelowp.backends import load_backend
 from fakelowp.comparison.bound import judge
+from fakelowp.comparison.bound.claims import rule
 from fakelowp.comparison.bound.intervals import Interval, between, exactly, hull, maximum
-from fakelowp.comparison.bound.rules import RULES
-from fakelowp.operators import COMPUTING
+from fakelowp.records import Trait, names_with, record_of
 from fakelowp.strategies import case_at
 from fakelowp.strategies.catalogue import DEFAULT
 from tests.reference.running import one_node
@@ -31,7 +31,7 @@ PROFILES = [
 
 
 def test_every_operator_has_a_rule():
-    assert set(RULES) == set(COMPUTING)
+    assert set(rule.all) >= {name for name in names_with(Trait.COMPUTES) if not record_of(name).body}
 
 
 def summed_in_any_order(terms, accumulator, random):

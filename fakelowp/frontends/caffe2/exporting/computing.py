@@ -84,8 +84,8 @@ def _softmax(writer: Writer, node: Node) -> None:
         return
     swap = list(range(rank))
     swap[axis], swap[-1] = swap[-1], swap[axis]
-    normalized = writer.step("Softmax", writer.step("Transpose", *node.inputs, axes=swap), axis=rank - 1)
-    writer.result("Transpose", normalized, axes=swap)
+    normalised = writer.step("Softmax", writer.step("Transpose", *node.inputs, axes=swap), axis=rank - 1)
+    writer.result("Transpose", normalised, axes=swap)
 
 
 def _reduce(writer: Writer, node: Node) -> None:
@@ -182,7 +182,7 @@ def _per_channel(op_type: str, writer: Writer, node: Node, **arguments: Any) -> 
     writer.result(op_type, *node.inputs, epsilon=epsilon, order="NCHW", group=group, **arguments)
 
 
-def _layer_normalization(writer: Writer, node: Node) -> None:
+def _layer_normalisation(writer: Writer, node: Node) -> None:
     x, scale, bias = node.inputs[0], node.inputs[1], writer.input(2)
     shape = writer.shape(x)
     axis = node.attributes.get("axis", -1) % len(shape)
@@ -235,5 +235,5 @@ EXPORTERS: dict[str, Exporter] = {
     "BatchNormalization": partial(_per_channel, "SpatialBN", is_test=1),
     "InstanceNormalization": partial(_per_channel, "InstanceNorm"),
     "GroupNormalization": partial(_per_channel, "GroupNorm", is_test=1),
-    "LayerNormalization": _layer_normalization,
+    "LayerNormalization": _layer_normalisation,
 }

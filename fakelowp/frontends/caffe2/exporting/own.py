@@ -14,7 +14,7 @@ def _logit(writer: Writer, node: Node) -> None:
     writer.result("Logit", *node.inputs, eps=float(node.attributes.get("epsilon", 1e-6)))
 
 
-def _normalize(writer: Writer, node: Node, affine: Sequence[str], into: str) -> None:
+def _normalise(writer: Writer, node: Node, affine: Sequence[str], into: str) -> None:
     x, given = node.inputs[0], [name for name in affine if name]
     shape = writer.shape(x)
     need(len(given) != 1 and len(shape) > 1, "a batch, and gamma and beta together")
@@ -39,18 +39,18 @@ def _sparse_lengths(writer: Writer, node: Node) -> None:
     writer.result(op_type, *filter(None, (table, weights, indices, lengths)))
 
 
-def _quantize(writer: Writer, source: str, position: int = 1) -> None:
-    writer.result("Int8Quantize", source, **writer.quantization(position))
+def _quantise(writer: Writer, source: str, position: int = 1) -> None:
+    writer.result("Int8Quantize", source, **writer.quantisation(position))
 
 
-def _layer_norm_and_quantize(writer: Writer, node: Node) -> None:
-    _normalize(writer, node, node.inputs[3:], normalized := writer.temporary("normalized"))
-    _quantize(writer, normalized)
+def _layer_norm_and_quantise(writer: Writer, node: Node) -> None:
+    _normalise(writer, node, node.inputs[3:], normalised := writer.temporary("normalized"))
+    _quantise(writer, normalised)
 
 
 def _swish(writer: Writer, node: Node) -> None:
-    values = writer.step("Int8Dequantize", writer.quantized(*node.inputs[:3]))
-    _quantize(writer, writer.step("Swish", values), position=3)
+    values = writer.step("Int8Dequantize", writer.quantised(*node.inputs[:3]))
+    _quantise(writer, writer.step("Swish", values), position=3)
 
 
 def _relu(writer: Writer, node: Node) -> None:
@@ -60,17 +60,17 @@ def _relu(writer: Writer, node: Node) -> None:
     need(scale not in writer.graph.inputs, f"{scale!r} to be a constant")
     value = writer.constants.setdefault(scale, np.array(1, np.float32)).item()
     for name in (codes, node.outputs[0]):
-        writer.quantized(name, scale, zero_point)
+        writer.quantised(name, scale, zero_point)
     writer.result("Int8Relu", codes, Y_scale=value, Y_zero_point=int(writer.scalar(1)))
 
 
 def _fully_connected(writer: Writer, node: Node) -> None:
     bias = writer.input(8)
     need(bias, "a bias")
-    blobs = writer.quantized(*node.inputs[:3]), writer.quantized(*node.inputs[3:6])
+    blobs = writer.quantised(*node.inputs[:3]), writer.quantised(*node.inputs[3:6])
     if writer.input(9):
-        writer.quantized(*node.inputs[8:])
-    writer.result("Int8FC", *blobs, bias, **writer.quantization(6)).engine = node.attributes.get("engine", "")
+        writer.quantised(*node.inputs[8:])
+    writer.result("Int8FC", *blobs, bias, **writer.quantisation(6)).engine = node.attributes.get("engine", "")
 
 
 def _rowwise(pattern: str) -> Exporter:
@@ -79,15 +79,15 @@ def _rowwise(pattern: str) -> Exporter:
 
 EXPORTERS: dict[str, Exporter] = {
     "Logit": _logit,
-    "LayerNorm": lambda writer, node: _normalize(writer, node, node.inputs[1:], node.outputs[0]),
+    "LayerNorm": lambda writer, node: _normalise(writer, node, node.inputs[1:], node.outputs[0]),
     "SparseLengthsReduce": _sparse_lengths,
-    "Int8Quantize": lambda writer, node: _quantize(writer, node.inputs[0]),
-    "Int8Dequantize": lambda writer, node: writer.result("Int8Dequantize", writer.quantized(*node.inputs)),
+    "Int8Quantize": lambda writer, node: _quantise(writer, node.inputs[0]),
+    "Int8Dequantize": lambda writer, node: writer.result("Int8Dequantize", writer.quantised(*node.inputs)),
     "Int8Relu": _relu,
     "Int8FC": _fully_connected,
     "Int8Swish": _swish,
-    "TanhInt8Quantize": lambda writer, node: _quantize(writer, writer.step("Tanh", node.inputs[0])),
-    "LayerNormInt8Quantize": _layer_norm_and_quantize,
+    "TanhInt8Quantize": lambda writer, node: _quantise(writer, writer.step("Tanh", node.inputs[0])),
+    "LayerNormInt8Quantize": _layer_norm_and_quantise,
     "RowwiseQuantize": _rowwise("FloatToFused{}BitRowwiseQuantized"),
     "RowwiseDequantize": _rowwise("Fused{}BitRowwiseQuantizedToFloat"),
 }

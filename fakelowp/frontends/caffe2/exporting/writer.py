@@ -92,7 +92,7 @@ class Writer:
         self.reshape(name, shape, result := self.temporary("parameter"))
         return result
 
-    def quantized(self, codes: str, scale: str, zero_point: str) -> str:
+    def quantised(self, codes: str, scale: str, zero_point: str) -> str:
         """Declares an Int8 blob."""
         for given, name in zip((scale, zero_point), parameter_names(codes), strict=True):
             if given != name:
@@ -102,9 +102,9 @@ class Writer:
             self._parameters.add(name)
         return codes
 
-    def quantization(self, position: int) -> dict[str, Any]:
+    def quantisation(self, position: int) -> dict[str, Any]:
         """The arguments that describe the first output, from the two inputs at `position`."""
-        self.quantized(self.node.outputs[0], *self.node.inputs[position : position + 2])
+        self.quantised(self.node.outputs[0], *self.node.inputs[position : position + 2])
         return {"Y_scale": float(self.scalar(position)), "Y_zero_point": int(self.scalar(position + 1))}
 
 

@@ -2,25 +2,25 @@
 
 from fakelowp.errors import Error, unknown
 from fakelowp.frontends.caffe2.arguments import Arguments
-from fakelowp.frontends.caffe2.draft import Draft, Operator, Site
+from fakelowp.frontends.caffe2.draft import Draft, Site, Translator
 from fakelowp.frontends.caffe2.operators import (
     elementwise,
     embeddings,
     fills,
-    normalization,
+    normalisation,
     products,
-    quantized,
+    quantised,
     shapes,
     windows,
 )
 from fakelowp.frontends.caffe2.operators.fakes import FAKES, check_fake, pin_of
-from fakelowp.frontends.caffe2.steps import Step
+from fakelowp.frontends.caffe2.steps import NetStep
 from fakelowp.graph import Node
 from fakelowp.graph.custom import CUSTOM_OPERATORS, DOMAIN
 
-FAMILIES = (elementwise, products, windows, normalization, quantized, embeddings, shapes, fills)
-PLAIN: dict[str, Operator] = {name: each for family in FAMILIES for name, each in family.OPERATORS.items()}
-OPERATORS = PLAIN | {name: (PLAIN | quantized.FUSED)[fake.twin] for name, fake in FAKES.items()}
+FAMILIES = (elementwise, products, windows, normalisation, quantised, embeddings, shapes, fills)
+PLAIN: dict[str, Translator] = {name: each for family in FAMILIES for name, each in family.OPERATORS.items()}
+OPERATORS = PLAIN | {name: (PLAIN | quantised.FUSED)[fake.twin] for name, fake in FAKES.items()}
 
 
 def known_types() -> list[str]:
@@ -31,7 +31,7 @@ def is_custom(op_type: str) -> bool:
     return op_type not in OPERATORS and op_type in CUSTOM_OPERATORS
 
 
-def check(step: Step) -> None:
+def check(step: NetStep) -> None:
     """Refuses an unknown operator, or one with the wrong number of blobs."""
     if is_custom(step.op.type):
         return
@@ -50,7 +50,7 @@ def check(step: Step) -> None:
             raise Error(f"{step} has a blob without a name")
 
 
-def translate(draft: Draft, step: Step) -> None:
+def translate(draft: Draft, step: NetStep) -> None:
     """Adds the nodes and constants of one operator."""
     check(step)
     op_type = step.op.type
@@ -74,13 +74,13 @@ def translate(draft: Draft, step: Step) -> None:
         raise Error(f"{step}: {error}") from error
 
 
-def roles(step: Step) -> dict[str, str]:
+def roles(step: NetStep) -> dict[str, str]:
     """What the operator's signature calls each of a step's inputs."""
     names = OPERATORS[step.op.type].inputs if step.op.type in OPERATORS else []
     return {blob: name.rstrip("?.") for blob, name in zip(step.inputs, names, strict=False)}
 
 
-def results(step: Step) -> tuple[str, ...]:
+def results(step: NetStep) -> tuple[str, ...]:
     """A step's outputs without the by-products, such as Concat's sizes and LayerNorm's statistics."""
     names = OPERATORS[step.op.type].outputs if step.op.type in OPERATORS else []
     return step.outputs[:1] if any(name.startswith("_") for name in names) else step.outputs

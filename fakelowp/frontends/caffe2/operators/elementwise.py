@@ -9,7 +9,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from fakelowp.errors import Error, Unsupported, unknown
 from fakelowp.frontends.caffe2.blobs import DTYPES, dtype_of
-from fakelowp.frontends.caffe2.draft import Operator, Site, plain
+from fakelowp.frontends.caffe2.draft import Site, Translator, plain
 from fakelowp.frontends.caffe2.schema import TensorProto
 from fakelowp.profiles.formats import FP16
 
@@ -168,11 +168,11 @@ _ONE_TO_ONE: dict[str, Callable[[Site], None]] = {
 }
 
 OPERATORS = {
-    **{name: Operator("X -> Y", translate) for name, translate in _ONE_TO_ONE.items()},
-    **{name: Operator("A B -> Y", partial(_binary, op)) for op, name in BINARY.items()},
-    **{op: Operator("X... -> Y", partial(_equal_shapes, op)) for op in VARIADIC},
-    "Where": Operator("condition A B -> Y", partial(_equal_shapes, "Where")),
-    "Pow": Operator("X exponent? -> Y", _power),
-    "PRelu": Operator("X slope -> Y", _prelu),
-    "Dropout": Operator("X -> Y _mask?", _dropout),
+    **{name: Translator("X -> Y", translate) for name, translate in _ONE_TO_ONE.items()},
+    **{name: Translator("A B -> Y", partial(_binary, op)) for op, name in BINARY.items()},
+    **{op: Translator("X... -> Y", partial(_equal_shapes, op)) for op in VARIADIC},
+    "Where": Translator("condition A B -> Y", partial(_equal_shapes, "Where")),
+    "Pow": Translator("X exponent? -> Y", _power),
+    "PRelu": Translator("X slope -> Y", _prelu),
+    "Dropout": Translator("X -> Y _mask?", _dropout),
 }

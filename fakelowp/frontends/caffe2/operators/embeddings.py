@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from fakelowp.errors import Error
-from fakelowp.frontends.caffe2.draft import Operator, Site
+from fakelowp.frontends.caffe2.draft import Site, Translator
 
 TABLE_SUFFIXES = {0: "", 8: "Fused8BitRowwise", 4: "Fused4BitRowwise"}
 
@@ -29,22 +29,22 @@ def _convert(op: str, bits: int, site: Site) -> None:
 
 OPERATORS = {
     **{
-        f"SparseLengths{kind}{suffix}": Operator(
+        f"SparseLengths{kind}{suffix}": Translator(
             f"{'table' if bits else 'data'} {weights}indices lengths -> Y",
             partial(_sparse_lengths, bits=bits, mean=int(kind == "Mean")),
         )
         for kind, weights in (("Sum", ""), ("WeightedSum", "weights "), ("Mean", ""))
         for bits, suffix in TABLE_SUFFIXES.items()
     },
-    "LengthsSum": Operator("data lengths -> Y", _lengths_sum),
+    "LengthsSum": Translator("data lengths -> Y", _lengths_sum),
     **{
-        f"FloatToFused{bits}BitRowwiseQuantized": Operator(
+        f"FloatToFused{bits}BitRowwiseQuantized": Translator(
             "X -> table", partial(_convert, "RowwiseQuantize", bits)
         )
         for bits in (8, 4)
     },
     **{
-        f"Fused{bits}BitRowwiseQuantizedToFloat": Operator(
+        f"Fused{bits}BitRowwiseQuantizedToFloat": Translator(
             "table -> Y", partial(_convert, "RowwiseDequantize", bits)
         )
         for bits in (8, 4)

@@ -94,3 +94,14 @@ def check_fake(site: Site) -> None:
     wide = [name for name in site.inputs if site.dtype(name) == np.float64]
     if wide and not (site.op.type == "DivFakeFp16" and len(wide) == len(site.inputs)):
         raise Error(f"{wide[0]!r} is float64, but fake operators take float32")
+
+
+# Caffe2's names for what the cases of another name cover.
+SAME_CASES = {
+    "FbFCPacked": "FC",
+    "FCTransposed": "FC",
+    "Negative": "Neg",
+    "GroupNorm": "GroupNormalization",
+    "InstanceNorm": "InstanceNormalization",
+    "ExpandDims": "Unsqueeze",
+}

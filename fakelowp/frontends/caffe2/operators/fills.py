@@ -8,9 +8,9 @@ import numpy as np
 
 from fakelowp.errors import Error
 from fakelowp.frontends.caffe2.blobs import dtype_of
-from fakelowp.frontends.caffe2.draft import Operator, Site
+from fakelowp.frontends.caffe2.draft import Site, Translator
 from fakelowp.frontends.caffe2.schema import TensorProto
-from fakelowp.graph.limits import checked_shape
+from fakelowp.graph.shapes import checked_shape
 
 Shape = tuple[int, ...]
 Maker = Callable[[Site, Shape], np.ndarray]
@@ -41,8 +41,8 @@ def _given_bytes(site: Site, shape: Shape) -> np.ndarray:
     return _shaped(np.frombuffer(site.arguments.data("values"), np.uint8), shape)
 
 
-def _with_quantization(make: Maker, site: Site, shape: Shape) -> np.ndarray:
-    site.output_quantization()
+def _with_quantisation(make: Maker, site: Site, shape: Shape) -> np.ndarray:
+    site.output_quantisation()
     return make(site, shape)
 
 
@@ -102,8 +102,8 @@ _MAKERS: dict[str, Maker] = {
     "GivenTensorIntFill": partial(_given, np.int32),
     "GivenTensorInt64Fill": partial(_given, np.int64),
     "GivenTensorByteStringToUInt8Fill": _given_bytes,
-    "Int8GivenTensorFill": partial(_with_quantization, _given_bytes),
-    "Int8GivenIntTensorFill": partial(_with_quantization, partial(_given, np.int32)),
+    "Int8GivenTensorFill": partial(_with_quantisation, _given_bytes),
+    "Int8GivenIntTensorFill": partial(_with_quantisation, partial(_given, np.int32)),
     "ConstantFill": _constant,
     "RangeFill": lambda site, shape: np.arange(math.prod(shape), dtype=np.float32).reshape(shape),
 }
@@ -115,4 +115,6 @@ RANDOM: dict[str, Maker] = {
     "MSRAFill": _msra,
 }
 
-OPERATORS = {name: Operator("like? -> Y", partial(_fill, make)) for name, make in (_MAKERS | RANDOM).items()}
+OPERATORS = {
+    name: Translator("like? -> Y", partial(_fill, make)) for name, make in (_MAKERS | RANDOM).items()
+}

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto as OnnxTensor
 
 from fakelowp.errors import Error
-from fakelowp.frontends.caffe2.draft import Operator, Site
+from fakelowp.frontends.caffe2.draft import Site, Translator
 
 
 def as_matrix(site: Site, role: str, name: str, axis: int) -> str:
@@ -91,10 +91,10 @@ def _batch_matmul(site: Site) -> None:
 
 
 OPERATORS = {
-    "FC": Operator("X W b -> Y", _fully_connected),
-    "FCTransposed": Operator("X W b -> Y", partial(_fully_connected, transposed=True)),
-    "FbFCPacked": Operator("X W b -> Y", _fully_connected),
-    "FbGemmPack": Operator("W -> packed", _pack),
-    "MatMul": Operator("A B -> Y", _matmul),
-    "BatchMatMul": Operator("A B -> Y", _batch_matmul),
+    "FC": Translator("X W b -> Y", _fully_connected),
+    "FCTransposed": Translator("X W b -> Y", partial(_fully_connected, transposed=True)),
+    "FbFCPacked": Translator("X W b -> Y", _fully_connected),
+    "FbGemmPack": Translator("W -> packed", _pack),
+    "MatMul": Translator("A B -> Y", _matmul),
+    "BatchMatMul": Translator("A B -> Y", _batch_matmul),
 }

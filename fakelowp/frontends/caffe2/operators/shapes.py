@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from fakelowp.errors import Error, Unsupported
-from fakelowp.frontends.caffe2.draft import Operator, Site
+from fakelowp.frontends.caffe2.draft import Site, Translator
 
 
 def _reshape(site: Site) -> None:
@@ -120,20 +120,20 @@ def _size(site: Site) -> None:
 
 
 OPERATORS = {
-    "Reshape": Operator("X shape? -> Y _old_shape?", _reshape),
-    "Flatten": Operator("X -> Y", _flatten),
-    "FlattenToVec": Operator("X -> Y", _flatten_to_vector),
-    "ExpandDims": Operator("X -> Y", partial(_with_dims, "Unsqueeze")),
-    "Squeeze": Operator("X -> Y", partial(_with_dims, "Squeeze")),
-    "Transpose": Operator("X -> Y", _transpose),
-    "NCHW2NHWC": Operator("X -> Y", partial(_move_channels, True)),
-    "NHWC2NCHW": Operator("X -> Y", partial(_move_channels, False)),
-    "Concat": Operator("X... -> Y _sizes?", _concat),
-    "Split": Operator("X sizes? -> Y...", _split),
-    "Slice": Operator("X starts? ends? -> Y", _slice),
-    "Gather": Operator("X indices -> Y", partial(_gather, 0)),
-    "BatchGather": Operator("X indices -> Y", partial(_gather, 1)),
-    "Tile": Operator("X -> Y", _tile),
-    "Shape": Operator("X -> Y", _shape),
-    "Size": Operator("X -> Y", _size),
+    "Reshape": Translator("X shape? -> Y _old_shape?", _reshape),
+    "Flatten": Translator("X -> Y", _flatten),
+    "FlattenToVec": Translator("X -> Y", _flatten_to_vector),
+    "ExpandDims": Translator("X -> Y", partial(_with_dims, "Unsqueeze")),
+    "Squeeze": Translator("X -> Y", partial(_with_dims, "Squeeze")),
+    "Transpose": Translator("X -> Y", _transpose),
+    "NCHW2NHWC": Translator("X -> Y", partial(_move_channels, True)),
+    "NHWC2NCHW": Translator("X -> Y", partial(_move_channels, False)),
+    "Concat": Translator("X... -> Y _sizes?", _concat),
+    "Split": Translator("X sizes? -> Y...", _split),
+    "Slice": Translator("X starts? ends? -> Y", _slice),
+    "Gather": Translator("X indices -> Y", partial(_gather, 0)),
+    "BatchGather": Translator("X indices -> Y", partial(_gather, 1)),
+    "Tile": Translator("X -> Y", _tile),
+    "Shape": Translator("X -> Y", _shape),
+    "Size": Translator("X -> Y", _size),
 }

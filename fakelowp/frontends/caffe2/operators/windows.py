@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from fakelowp.errors import Error, Unsupported
-from fakelowp.frontends.caffe2.draft import Operator, Site
+from fakelowp.frontends.caffe2.draft import Site, Translator
 from fakelowp.graph.windows import place_windows
 
 # By the argument legacy_pad. The fourth kind is Caffe's pooling, which rounds the output's size up.
@@ -101,10 +101,10 @@ def _with_overhang_as_padding(
 _RANKS = ("", "1D", "2D", "3D")
 
 OPERATORS = {
-    **{f"Conv{rank}": Operator("X W b? -> Y", partial(_convolution, "Conv")) for rank in _RANKS},
-    "ConvTranspose": Operator("X W b? -> Y", partial(_convolution, "ConvTranspose")),
+    **{f"Conv{rank}": Translator("X W b? -> Y", partial(_convolution, "Conv")) for rank in _RANKS},
+    "ConvTranspose": Translator("X W b? -> Y", partial(_convolution, "ConvTranspose")),
     **{
-        op + rank: Operator("X -> Y", partial(_pool, op))
+        op + rank: Translator("X -> Y", partial(_pool, op))
         for op in ("MaxPool", "AveragePool")
         for rank in _RANKS
     },

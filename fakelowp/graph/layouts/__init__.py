@@ -1,1 +1,0 @@
-"""Which elements each operator combines. Both engines use this, so nothing here computes on a tensor."""

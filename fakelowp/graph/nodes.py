@@ -1,0 +1,121 @@
+"""A graph's nodes, and the types of its tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fakelowp.records import UNKNOWN, Operator, Role, Trait, record_of
+
+Tensors = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A dimension is a size, a symbol, or None if unknown; so is a whole shape or dtype."""
+
+    dtype: np.dtype | None = None
+    shape: tuple[int | str | None, ...] | None = None
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "TensorType":
+        return cls(array.dtype, array.shape)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the dtype and every size are known."""
+        return (
+            self.dtype is not None
+            and self.shape is not None
+            and all(type(size) is int for size in self.shape)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operator call. An omitted optional input or output is "".
+
+    Attributes are Python numbers, strings, tuples of those, arrays or subgraphs. A subgraph reads nothing
+    from outside: what it needs are the node's last inputs, which become its own last inputs.
+    """
+
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    name: str = ""  # the user's name for it; its first output if there is none
+    domain: str = ""  # "" for ONNX's operators and ours
+    pinned: str = ""  # a built-in profile with knobs, which this node follows on every profile
+    module: str = ""  # the path of the torch module that it came from
+
+    def __post_init__(self) -> None:
+        if not self.name:
+            object.__setattr__(self, "name", next(filter(None, self.outputs), self.op))
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.name!r}"
+
+    @property
+    def operator(self) -> Operator:
+        return UNKNOWN if self.domain else record_of(self.op)
+
+    def has(self, traits: Trait) -> bool:
+        """Whether its operator has any of these."""
+        return bool(self.operator.traits.value & traits.value)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether both engines run it."""
+        operator = self.operator
+        is_known = operator is not UNKNOWN and not self.has(Trait.PREPARES)
+        return (
+            is_known
+            and (not operator.takes or operator.takes(**self.attributes))
+            and all(node.is_built_in for subgraph in self.subgraphs.values() for node in subgraph.nodes)
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The attributes, and the defaults of the others. Floats have float32 values, as in ONNX."""
+        return {
+            name: float(np.float32(value)) if isinstance(value, float | np.floating) else value
+            for name, value in {**self.operator.attributes, **self.attributes}.items()
+            if name not in self.operator.ignores
+        }
+
+    @property
+    def subgraphs(self) -> dict[str, Any]:
+        return {name: value for name, value in self.attributes.items() if hasattr(value, "nodes")}
+
+    @property
+    def made_dtype(self) -> np.dtype | None:
+        """The dtype that its attributes give its output."""
+        return makes(**self.attributes) if (makes := self.operator.makes) else None
+
+    def positions_of(self, *roles: Role) -> list[int]:
+        """Those of the inputs that are given and have one of these roles."""
+        role = self.operator.role
+        return [position for position, name in enumerate(self.inputs) if name and role(position) in roles]
+
+    def inputs_as(self, *roles: Role) -> list[str]:
+        return [self.inputs[position] for position in self.positions_of(*roles)]
+
+
+class Fragment(NamedTuple):
+    """Nodes to put into a graph, and the constants that they bring."""
+
+    nodes: Sequence[Node]
+    constants: Mapping[str, np.ndarray]
+
+
+def list_by_operator(nodes: Iterable[Node]) -> str:
+    """Such as "LSTM ('rnn' and 2 more), com.microsoft.FastGelu ('gelu')"."""
+    names = defaultdict(list)
+    for node in nodes:
+        names[f"{node.domain}.{node.op}" if node.domain else node.op].append(node.name)
+    return ", ".join(
+        f"{op} ({first!r}{f' and {len(others)} more' if others else ''})"
+        for op, (first, *others) in sorted(names.items())
+    )

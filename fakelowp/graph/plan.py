@@ -1,0 +1,259 @@
+"""Settles each node's precision once: `resolve(graph, profile)` gives a plan that any engine can run."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fakelowp.errors import Error
+from fakelowp.graph.builder import Builder
+from fakelowp.graph.model import Graph
+from fakelowp.graph.nodes import Node, TensorType
+from fakelowp.graph.precision import cast_rule, with_extremes_clamped
+from fakelowp.graph.rewrites import rewrite
+from fakelowp.profiles import Arithmetic, Profile, Rounding, load_builtin
+from fakelowp.profiles.formats import FP32, FP64, Format, format_of
+from fakelowp.records import UNKNOWN, UNROUNDED, Operator, Role, Trait
+
+# The arithmetic of a node whose data is declared to have this format.
+Chooser = Callable[[Node, Format], Arithmetic]
+
+
+class Slot(NamedTuple):
+    """What is known of a tensor before anything runs."""
+
+    format: Format | None  # the declared float type; None for other data
+    constant: bool = False
+    raw: bool = False  # a feed or a constant, which nothing has rounded yet
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Step:
+    """A node whose precision is settled."""
+
+    operator: Operator
+    node: Node
+    attributes: Mapping[str, Any]  # with the defaults
+    arithmetic: Arithmetic
+    inputs: tuple[Slot | None, ...]
+    outputs: tuple[Slot, ...]
+    reads: tuple[Rounding | None, ...]  # how each input is rounded first
+    writes: Rounding | None  # how the float results are rounded, unless the engine `computes` them
+    computes: bool  # the engine has its own code for it
+    regions: Mapping[str, "Plan"]  # of the node's subgraphs by attribute, or of its operator's "body"
+
+    @property
+    def is_constant(self) -> bool:
+        return bool(self.outputs) and self.outputs[0].constant
+
+    def __str__(self) -> str:
+        def rounded(name: str, rounding: Rounding | None) -> str:
+            return f"{rounding.format}({name})" if rounding else name
+
+        arithmetic, node = self.arithmetic, self.node
+        call = f"{node.op}({', '.join(map(rounded, node.inputs, self.reads))})"
+        result = rounded(call, arithmetic.for_results if self.computes else self.writes)
+        line = f"{', '.join(node.outputs)} = {result}"
+        if self.computes and node.has(Trait.SUMS):
+            line += f", summed in {arithmetic.for_sums.format}"
+        inner = (f"\n  {name}: {step}" for name, plan in self.regions.items() for step in plan.steps)
+        return line + "".join(inner)
+
+
+class Scheduled(NamedTuple):
+    step: Step
+    shares: list[str]  # its outputs that are read more than once
+    frees: list[str]  # the tensors that nothing reads after it
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    graph: Graph  # after the profile's rewrites
+    steps: tuple[Step, ...]
+    outputs: tuple[str, ...]
+    slots: Mapping[str, Slot] = field(repr=False)
+    arithmetic_of: Chooser = field(repr=False)
+    converts: Arithmetic | None = None  # the profile's general arithmetic, if all floats take its format
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.steps))
+
+    def constant(self, name: str) -> np.ndarray:
+        array = self.graph.constants[name]
+        return with_extremes_clamped(array, self.converts) if self.converts else array
+
+    def part(self, steps: Iterable[Step], outputs: Iterable[str]) -> "Plan":
+        """Some of the steps. Whatever else they read must be fed, or be one of the graph's constants."""
+        return replace(self, steps=tuple(steps), outputs=tuple(outputs))
+
+    @cached_property
+    def schedule(self) -> list[Scheduled]:
+        uses = Counter([*self.outputs, *(name for step in self.steps for name in step.node.inputs)])
+        last = {name: step for step in self.steps for name in (*step.node.inputs, *step.node.outputs) if name}
+        rows = {
+            step: Scheduled(step, [name for name in step.node.outputs if uses[name] > 1], [])
+            for step in self.steps
+        }
+        for name in last.keys() - set(self.outputs):
+            rows[last[name]].frees.append(name)
+        return list(rows.values())
+
+    @cached_property
+    def lasting(self) -> set[str]:
+        """The tensors that may be views of what is kept between runs, as Reshape(constant, Shape(x)) is."""
+        names = {name for name, slot in self.slots.items() if slot.constant}
+        for step in self.steps:
+            if step.regions or names.intersection(step.node.inputs[:1]):
+                names.update(step.node.outputs)
+        return names
+
+    @cached_property
+    def halves(self) -> tuple["Plan", "Plan"]:
+        """What follows from the constants alone, and the rest."""
+        varying = [step for step in self.steps if not step.is_constant]
+        read = dict.fromkeys(
+            [*self.outputs, *(name for step in varying for name in step.node.inputs if name)]
+        )
+        fixed = (step for step in self.steps if step.is_constant)
+        rest = self if len(varying) == len(self.steps) else self.part(varying, self.outputs)
+        return self.part(fixed, (name for name in read if self.slots[name].constant)), rest
+
+
+def resolve(graph: Graph, profile: Profile) -> Plan:
+    """The graph's inputs need dtypes. Shapes matter only to rewrites and to custom operators."""
+    return resolve_as_is(rewrite(graph, profile), profile)
+
+
+@np.errstate(all="ignore")
+def resolve_as_is(graph: Graph, profile: Profile) -> Plan:
+    """As `resolve`, with no rewrites."""
+    keeps_types, is_exact = cast_rule(graph, profile) == "declared", profile.format == FP64
+
+    def arithmetic_of(node: Node, declared: Format) -> Arithmetic:
+        if node.pinned and not is_exact:  # Caffe2's fake operators leave float64 data alone
+            return load_builtin(node.pinned).arithmetic(node.op, FP64 if declared == FP64 else None)
+        return profile.arithmetic(node.op, declared if keeps_types and not is_exact else None)
+
+    inputs = {name: Slot(format_of(type.dtype), raw=True) for name, type in graph.inputs.items()}
+    return _plan(graph, inputs, arithmetic_of, None if keeps_types else profile.arithmetic())
+
+
+def _plan(graph: Graph, inputs: dict[str, Slot], arithmetic_of: Chooser, converts: Arithmetic | None) -> Plan:
+    slots = inputs | {
+        name: Slot(format_of(array.dtype), True, True) for name, array in graph.constants.items()
+    }
+    steps = []
+    for node in graph.nodes:
+        try:
+            steps.append(step := _step(node, graph, slots, arithmetic_of, converts))
+        except Error as error:
+            error.args = (f"{node}: {error}",)
+            raise
+        slots.update(zip(node.outputs, step.outputs, strict=False))
+    return Plan(graph, tuple(steps), graph.outputs, slots, arithmetic_of, converts)
+
+
+def _step(
+    node: Node, graph: Graph, slots: Mapping[str, Slot], arithmetic_of: Chooser, converts: Arithmetic | None
+) -> Step:
+    operator, attributes = node.operator, node.settings
+    inputs = tuple([slots[name] if name else None for name in node.inputs])
+    floats = {at: slot for at, slot in enumerate(inputs) if slot and slot.format}
+    data = [at for at in floats if operator.role(at) is Role.DATA]
+    declared = (floats[data[0]].format if data else None) or FP32
+    arithmetic = arithmetic_of(node, declared)
+    kinds = map(operator.result, range(len(node.outputs)))
+    formats = [_format_of_result(kind, declared, bool(data)) for kind in kinds]
+    read: Iterable[int] = floats
+    writes, computes, regions = None, False, {}
+
+    if operator is UNKNOWN:  # a custom operator, or one for a fallback, takes and gives the declared types
+        read, formats = (
+            (),
+            [_custom_format(graph.types[name], declared) if name else None for name in node.outputs],
+        )
+    elif operator.control:
+        read = ()
+        for name, subgraph in node.subgraphs.items():
+            captured = dict(
+                zip([*subgraph.inputs][::-1], [slots[each] for each in node.inputs[::-1]], strict=False)
+            )
+            regions[name] = region = _plan(subgraph, captured, arithmetic_of, converts)
+            formats = [region.slots[each].format for each in region.outputs]
+        attributes = {name: value for name, value in attributes.items() if name not in regions}
+    elif node.has(Trait.CASTS):
+        made = node.made_dtype
+        formats = [target := format_of(made) if made is not None else slots[node.inputs[1]].format]
+        read = [0] if 0 in floats and floats[0].format != target else []
+        if target:
+            writes = arithmetic_of(node, target).for_input(slots[node.inputs[0]].constant)
+            if (
+                writes.format == target
+                and np.dtype(target.dtype).itemsize == 1
+                and attributes.get("saturate", 1)
+            ):
+                writes = writes.overflowing("saturate")
+    elif node.has(Trait.MOVES):  # it rounds the feeds and constants that it reads, and passes on the rest
+        read = [at for at in data if floats[at].raw]
+        if operator.makes:
+            formats = [format_of(node.made_dtype)]
+        elif (
+            len(data) == 1 and read
+        ):  # afterwards gives the same bits, and spares a Gather the rest of its table
+            read, writes = (), arithmetic.for_input(floats[data[0]].constant)
+    elif node.has(Trait.COMPUTES | Trait.PREPARES) and (0 in floats or node.has(Trait.OWN)):
+        read = [at for at in floats if operator.role(at) not in UNROUNDED and at not in operator.unrounded]
+        computes = not operator.body or bool(arithmetic.table)
+        if operator.body:
+            regions, writes = (
+                {"body": _body(node, inputs, arithmetic, arithmetic_of, declared)},
+                arithmetic.for_results,
+            )
+    elif not node.has(Trait.COMPARES):
+        read = ()
+
+    reads = tuple(
+        [arithmetic.for_input(floats[at].constant) if at in read else None for at in range(len(inputs))]
+    )
+    constant = bool(inputs) and not node.domain and all(slot.constant for slot in inputs if slot)
+    raw = bool(operator.makes) and not node.has(Trait.CASTS)
+    outputs = tuple([Slot(format, constant, raw) for format in formats])
+    return Step(operator, node, attributes, arithmetic, inputs, outputs, reads, writes, computes, regions)
+
+
+def _format_of_result(kind: str, declared: Format, has_float_data: bool) -> Format | None:
+    if kind in ("data", "float"):
+        return declared if has_float_data or kind == "float" else None
+    if kind == "statistic":
+        return FP32 if declared.is_narrow else declared
+    return format_of(np.dtype(kind))
+
+
+def _custom_format(type: TensorType, declared: Format) -> Format | None:
+    """A result whose type depends on sizes that are not known yet is taken to be like the data."""
+    return declared if type.dtype is None else format_of(type.dtype)
+
+
+def _body(
+    node: Node,
+    inputs: Iterable[Slot | None],
+    arithmetic: Arithmetic,
+    arithmetic_of: Chooser,
+    declared: Format,
+) -> Plan:
+    """Its nodes are the operator's steps, except that a matrix product is one as anywhere else."""
+
+    def inside(inner: Node, _: Format) -> Arithmetic:
+        if inner.has(Trait.PRODUCT):
+            return arithmetic_of(replace(inner, pinned=node.pinned), declared)
+        return arithmetic.in_body
+
+    builder = Builder(node.name, node)
+    names = [name and f"{node.name}/input_{at}" for at, name in enumerate(node.inputs)]
+    outputs = builder.expand(names)
+    slots = {name: Slot(slot.format) for name, slot in zip(names, inputs, strict=True) if slot}
+    graph = Graph(tuple(builder.nodes), dict.fromkeys(slots, TensorType()), outputs, builder.constants)
+    return _plan(graph, slots, inside, None)

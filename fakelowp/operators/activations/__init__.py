@@ -1,0 +1,1 @@
+"""Activation functions, Logit and Softmax."""

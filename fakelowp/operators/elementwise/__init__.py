@@ -1,0 +1,1 @@
+"""Arithmetic and library functions on single elements."""

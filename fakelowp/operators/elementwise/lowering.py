@@ -1,0 +1,84 @@
+"""Arithmetic on single elements."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+from fakelowp.emulator.steps import Steps, lowers
+from fakelowp.emulator.tensors import ONE, ZERO, Tensor, apply, literal
+from fakelowp.graph.shapes import broadcast_shape
+
+
+def _binary(operation: Callable[..., Tensor], s: Steps, a: Tensor, b: Tensor) -> Tensor:
+    shape = a.shape if a.shape == b.shape else broadcast_shape(a.shape, b.shape)
+    y = s.result(operation(s, s.input(a, a.shape != shape), s.input(b, b.shape != shape)))
+    return s.named("square", y) if a is b and operation is Steps.mul else y
+
+
+def lower_unary(formulas: dict[str, Callable[[Steps, Tensor], Tensor]]) -> None:
+    """Registers operators with one input and no attributes."""
+    for name, formula in formulas.items():
+        lowers(name)(partial(lambda formula, s, x: s.result(formula(s, x)), formula))
+
+
+for _name, _operation in {"Add": Steps.add, "Sub": Steps.sub, "Mul": Steps.mul, "Div": Steps.div}.items():
+    lowers(_name)(partial(_binary, _operation))
+
+lower_unary(
+    {
+        "Neg": lambda s, x: apply("negate", x),
+        "Abs": lambda s, x: apply("absolute", x),
+        "Sign": lambda s, x: s.where_less(x, ZERO, literal(-1), s.where_less(ZERO, x, ONE, x)),
+        "Floor": lambda s, x: apply("floor", x),
+        "Ceil": lambda s, x: apply("ceiling", x),
+        "Round": lambda s, x: apply("half_even", x),
+        "Reciprocal": lambda s, x: s.div(1, x),
+        "Sqrt": Steps.sqrt,
+        "Exp": lambda s, x: s.function("exp", x),
+        "Log": lambda s, x: s.function("log", x),
+        "Tanh": lambda s, x: s.function("tanh", x),
+        "Erf": lambda s, x: s.function("erf", x),
+        "Sin": lambda s, x: s.function("sin", x),
+        "Atan": lambda s, x: s.function("atan", x),
+        "Cos": lambda s, x: s.function("cos", x),
+    }
+)
+
+
+@lowers("Pow")
+def power(s: Steps, x: Tensor, y: Tensor) -> Tensor:
+    if y.size != 1 or y.ndim > x.ndim or y.array().item() != 2:
+        return s.result(s.function("pow", x, s.wide.step(y)))
+    is_exact = x.format and x.format.is_narrow  # and then pow gives the same, far more slowly
+    return s.named("square", s.result(s.step(s.wide.mul(x, x)) if is_exact else s.function("pow", x, 2)))
+
+
+@lowers("Sum")
+def sum_(s: Steps, *inputs: Tensor) -> Tensor:
+    recipe = s.arithmetic.sum
+    if recipe == "nnpi":
+        return reduce(s.narrowed.add, inputs, ZERO)
+    if recipe == "glow" and len(inputs) > 2:
+        return s.result(reduce(s.unclipped.add, inputs, ZERO))
+    return s.result(reduce(s.wide.add if recipe == "glow" else s.add, inputs))
+
+
+@lowers("Mean")
+def mean(s: Steps, *inputs: Tensor) -> Tensor:
+    return s.result(s.div(s.named("sum", reduce(s.add, inputs)), len(inputs)))
+
+
+@lowers("Max")
+def max_(s: Steps, *inputs: Tensor) -> Tensor:
+    return s.result(reduce(partial(apply, "maximum"), inputs))
+
+
+@lowers("Min")
+def min_(s: Steps, *inputs: Tensor) -> Tensor:
+    return s.result(reduce(partial(apply, "minimum"), inputs))
+
+
+@lowers("Clip")
+def clip(s: Steps, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    for primitive, limit in (("maximum", low), ("minimum", high)):
+        x = apply(primitive, x, limit.reshape(())) if limit else x
+    return s.result(x)

@@ -1,0 +1,1 @@
+"""Caffe2's SparseLengths operators, and their fused tables."""

@@ -1,0 +1,1 @@
+"""Operators that rearrange, select, make or cast elements. Both engines run the one NumPy function."""

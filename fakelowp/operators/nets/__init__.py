@@ -1,0 +1,1 @@
+"""Chains of operators from several families: small models, and what compilers fuse or fold."""

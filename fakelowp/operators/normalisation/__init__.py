@@ -1,0 +1,1 @@
+"""Batch, layer, RMS, instance and group normalisation."""

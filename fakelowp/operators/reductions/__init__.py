@@ -1,0 +1,1 @@
+"""The Reduce operators and CumSum."""

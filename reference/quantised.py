@@ -1,0 +1,131 @@
+"""The int8 operators. Scales stay in fp32, and zero points are integers."""
+
+from typing import Any
+
+import numpy as np
+
+from fakelowp.errors import Error
+from fakelowp.reference.activations import swish
+from fakelowp.reference.normalisation import layer_norm
+from fakelowp.reference.rounding import Array, away
+from fakelowp.reference.unit import Unit, operator
+
+_TANH_LIMIT = 6.30859375  # the fp16 value whose bits are 17999
+_INT32 = np.iinfo(np.int32)
+
+
+def saturated(x: Array) -> Array:
+    """sat(x): whole numbers as uint8, with NaN as 0."""
+    return np.where(np.isnan(x), 0, np.clip(x, 0, 255)).astype(np.uint8)
+
+
+def as_int32(x: Array) -> Array:
+    """Whole numbers limited to the range of int32, with NaN as 0."""
+    return np.where(np.isnan(x), 0, np.clip(np.float64(x), _INT32.min, _INT32.max)).astype(np.int32)
+
+
+def _scalars(unit: Unit, scale: Array, zero: Array) -> tuple[Array, int]:
+    return unit.wide(scale).reshape(()), zero.item()
+
+
+@operator("Int8Quantize")
+def quantise(unit: Unit, x: Array, y_scale: Array, y_zero: Array) -> Array:
+    H, (S, P) = unit.unclipped, _scalars(unit, y_scale, y_zero)
+    if unit.arithmetic.int8 == "nnpi":
+        return saturated(away(unit.fused(x, H(1 / S), H(unit.wide(P)))))
+    if unit.arithmetic.int8 == "glow":
+        return saturated(np.rint(x / S + (P - 128)) + 128)
+    return saturated(np.rint(x / S) + P)
+
+
+@operator("Int8Dequantize")
+def dequantise(unit: Unit, q: Array, scale: Array, zero: Array) -> Array:
+    s, z = _scalars(unit, scale, zero)
+    steps = unit.wide(q.astype(np.int64) - z)
+    return steps / (1 / s) if unit.arithmetic.int8 == "nnpi" else unit.result(steps * s)
+
+
+@operator("Int8Relu")
+def int8_relu(unit: Unit, q: Array, zero: Array) -> Array:
+    return saturated(np.maximum(q.astype(np.int64), zero.item()))
+
+
+@operator("Int8Swish")
+def int8_swish(unit: Unit, q: Array, scale: Array, zero: Array, y_scale: Array, y_zero: Array) -> Array:
+    d = dequantise(unit, q, scale, zero)
+    if unit.arithmetic.int8 != "nnpi":
+        return quantise(unit, swish(unit, d, alpha=1.0), y_scale, y_zero)
+    S, P = _scalars(unit, y_scale, y_zero)
+    return saturated(away(d / (1 + unit.wide_call(np.exp, -d)) / S + P))
+
+
+@operator("TanhInt8Quantize")
+def tanh_quantise(unit: Unit, x: Array, y_scale: Array, y_zero: Array) -> Array:
+    if unit.arithmetic.int8 != "nnpi":
+        return quantise(unit, unit.result(unit.call(np.tanh, x)), y_scale, y_zero)
+    S, P = _scalars(unit, y_scale, y_zero)
+    t = unit.wide_call(np.tanh, np.where(np.abs(x) < _TANH_LIMIT, np.abs(x), _TANH_LIMIT))
+    u = away(t * (1 / S) + P)
+    u = np.where((u >= 0) & (u <= 255), u, 255).astype(np.int64)
+    mirrored = np.where(np.signbit(x), 2 * P - u, u)
+    return (np.maximum(mirrored, 0) % 256).astype(np.uint8)
+
+
+@operator("LayerNormInt8Quantize")
+def layer_norm_quantise(
+    unit: Unit, x: Array, y_scale: Array, y_zero: Array, *affine: Array | None, **attributes: Any
+) -> tuple[Array, ...]:
+    y, *statistics = layer_norm(unit, x, *affine, **attributes)
+    if unit.arithmetic.int8 != "nnpi":
+        return quantise(unit, y, y_scale, y_zero), *statistics
+    S, P = _scalars(unit, y_scale, y_zero)
+    return saturated(away(unit.fused(y, unit.unclipped(1 / S), unit.wide(P)))), *statistics
+
+
+@operator("Int8FC")
+def int8_fc(
+    unit: Unit,
+    x: Array,
+    x_scale: Array,
+    x_zero: Array,
+    w: Array,
+    w_scale: Array,
+    w_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+    b: Array | None = None,
+    b_scale: Array | None = None,
+    b_zero: Array | None = None,
+    *,
+    engine: str,
+) -> Array:
+    (s_x, z_x), (s_w, z_w) = _scalars(unit, x_scale, x_zero), _scalars(unit, w_scale, w_zero)
+    (S, P), t, recipe = _scalars(unit, y_scale, y_zero), s_x * s_w, unit.arithmetic.int8
+
+    # Float64 holds these integer sums exactly, so the order in which BLAS adds cannot matter.
+    left, right = (x.astype(np.int64) - z_x).astype(np.float64), (w.astype(np.int64) - z_w).astype(np.float64)
+    acc = (left @ right.T).astype(np.int64)
+    if b is not None and b.dtype.kind not in "iu":
+        acc += as_int32(np.rint(unit.wide(b) / t if recipe == "glow" else unit.wide(b) * (1 / t)))
+    elif b is not None and recipe == "glow" and b_scale is not None and b_zero is not None:
+        s_b, z_b = _scalars(unit, b_scale, b_zero)
+        acc += as_int32(away(unit.wide(b.astype(np.int64) - z_b) * (s_b / t)))
+    elif b is not None:
+        acc += b.astype(np.int64)
+
+    if recipe == "glow":
+        return saturated(away(unit.wide(acc) * (t / S)) + P)
+    if recipe == "nnpi" or engine == "DNNLOWP":
+        return saturated(np.rint(unit.wide(acc) * (t / S)) + P)
+    return saturated(_fixed_point_product(acc, np.float32(t / S)) + P)
+
+
+def _fixed_point_product(acc: Array, multiplier: np.float32) -> Array:
+    """With multiplier = f·2^-e: away(floor(acc·f + 1/2) / 2^e)."""
+    if not 0 < multiplier < 1:
+        raise Error(
+            f"x_scale · w_scale / y_scale is {multiplier:g}, but this engine needs it between 0 and 1"
+        )
+    fraction, exponent = np.frexp(multiplier)
+    high = (acc * int(fraction * 2**24) + 2**23) >> 24
+    return away(np.ldexp(high.astype(np.float64), exponent))
