@@ -1,7 +1,7 @@
 """Arithmetic on single elements."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -34,13 +34,13 @@ unary("Ceil", lambda unit, x: np.ceil(x))
 unary("Round", lambda unit, x: np.rint(x))
 unary("Reciprocal", lambda unit, x: unit.div(1, x))
 unary("Sqrt", Unit.sqrt)
-unary("Exp", lambda unit, x: unit.call(np.exp, x))
-unary("Log", lambda unit, x: unit.call(np.log, x))
-unary("Tanh", lambda unit, x: unit.call(np.tanh, x))
-unary("Erf", lambda unit, x: unit.call(erf, x))
-unary("Sin", lambda unit, x: unit.call(np.sin, x))
-unary("Atan", lambda unit, x: unit.call(np.arctan, x))
-unary("Cos", lambda unit, x: unit.call(np.cos, x))
+
+_FUNCTIONS: dict[str, Callable[[Array], Array]] = {"Erf": erf, "Tanh": np.tanh}
+_FUNCTIONS |= {"Exp": np.exp, "Expm1": np.expm1, "Log": np.log, "Log1p": np.log1p}
+_FUNCTIONS |= {"Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Asin": np.asin, "Acos": np.acos, "Atan": np.atan}
+_FUNCTIONS |= {"Sinh": np.sinh, "Cosh": np.cosh, "Asinh": np.asinh, "Acosh": np.acosh, "Atanh": np.atanh}
+for _name, _function in _FUNCTIONS.items():
+    unary(_name, partial(lambda function, unit, x: unit.call(function, x), _function))
 
 
 @operator("Pow")

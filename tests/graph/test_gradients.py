@@ -10,6 +10,7 @@ from fakelowp.graph.model import single_node
 from fakelowp.operators.backward import differentiable_inputs, gradient_nodes
 
 UNARY = "Neg Abs Sqrt Reciprocal Exp Log Sin Cos Erf Tanh Sigmoid Softplus Relu Gelu Swish"
+UNARY += " Expm1 Log1p Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
 CASES = [
     *((op, [(2, 3)], {}) for op in UNARY.split()),
     *((op, [(2, 3)], {"alpha": 0.25}) for op in ("LeakyRelu", "Elu", "Swish")),
@@ -56,6 +57,8 @@ def test_a_rule_gives_the_slope(op, shapes, attributes):
     feeds |= {name: abs(feeds[name]) for name in fixed if name in feeds}
     if op in ("Sqrt", "Log"):
         feeds["x0"] = abs(feeds["x0"])
+    if op == "Acosh":
+        feeds["x0"] = 1 + abs(feeds["x0"])
     node = Node(op, (*feeds, *integers), ("y",), attributes)
     graph = Graph((node,), {name: TensorType.of(x) for name, x in feeds.items()}, ("y",), integers)
     forward, varied = exact.compile(graph), [name for name in feeds if name not in fixed]

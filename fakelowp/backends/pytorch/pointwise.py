@@ -19,6 +19,8 @@ _UNARY = {
         for op in ("Neg", "Abs", "Sign", "Floor", "Ceil", "Round", "Reciprocal")
     },
     **{op: getattr(torch, op.lower()) for op in ("Sqrt", "Exp", "Log", "Tanh", "Erf", "Sin", "Cos", "IsNaN")},
+    **{op: getattr(torch, op.lower()) for op in ("Expm1", "Log1p", "Tan", "Asin", "Acos", "Atan")},
+    **{op: getattr(torch, op.lower()) for op in ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")},
     **{
         op: getattr(functional, op.lower())
         for op in ("Relu", "Sigmoid", "HardSwish", "Softplus", "Softsign", "Mish")

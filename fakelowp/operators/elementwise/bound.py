@@ -101,6 +101,29 @@ def _wave(function: Callable[[Array], Array], claim: Claim, x: Interval) -> Inte
     return claim.library(y).widened(2 * claim.wide.unit)
 
 
+def _up_to_one(function: Callable[[Array], Array], x: Interval) -> Interval:
+    """A rising function that is NaN outside [-1, 1]."""
+    return rising(function, -rising(np.positive, -x, start=-1), start=-1)
+
+
+@rule("Tan")
+def tangent(claim: Claim, x: Interval) -> Interval:
+    x = x.closed()
+    low, high = np.tan(x.lower), np.tan(x.upper)
+    has_pole = (x.lower < x.upper) & ~((x.upper - x.lower < 3) & (low <= high))
+    y = also(between(low, high, x.flags | NAN * np.isinf(x.most)), has_pole, between(-np.inf, np.inf))
+    return claim.library(y).widened(2 * claim.wide.unit)
+
+
+rule("Expm1")(lambda claim, x: claim.library(rising(np.expm1, claim.wide(x))))
+rule("Log1p")(lambda claim, x: claim.library(rising(np.log1p, x, start=-1)))
+rule("Cosh")(lambda claim, x: claim.library(rising(np.cosh, abs(claim.wide(x)))))
+rule("Sinh")(lambda claim, x: claim.library(rising(np.sinh, claim.wide(x)), absolute=True))
+rule("Asinh")(lambda claim, x: claim.library(rising(np.asinh, x), absolute=True))
+rule("Acosh")(lambda claim, x: claim.library(rising(np.acosh, x, start=1), absolute=True))
+rule("Atanh")(lambda claim, x: claim.library(_up_to_one(np.atanh, x), absolute=True))
+rule("Acos")(lambda claim, x: claim.library(-_up_to_one(lambda each: -np.acos(each), x), absolute=True))
+rule("Asin")(lambda claim, x: claim.library(_up_to_one(np.asin, x), absolute=True))
 rule("Atan")(lambda claim, x: claim.library(rising(np.arctan, x)))
 rule("Sin")(partial(_wave, np.sin))
 rule("Cos")(partial(_wave, np.cos))

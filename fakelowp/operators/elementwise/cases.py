@@ -11,6 +11,7 @@ from fakelowp.strategies.values import Shape
 
 _FUNCTIONS: tuple[str, ...] = ("Neg", "Abs", "Sign", "Floor", "Ceil", "Round", "Reciprocal")
 _FUNCTIONS += ("Exp", "Tanh", "Erf", "Sin", "Cos", "Atan")
+_FUNCTIONS += ("Expm1", "Tan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Atanh")
 
 
 def unary(op: str, positive: bool = False, **options: Sequence[Any]) -> Layer:
@@ -63,7 +64,7 @@ def _clip(s: Sketch, x: Drawn) -> Drawn:
 cases.update(
     {
         **{op: unary(op) for op in _FUNCTIONS},
-        **{op: unary(op, positive=True) for op in ("Sqrt", "Log")},
+        **{op: unary(op, positive=True) for op in ("Sqrt", "Log", "Log1p", "Acosh")},
         **{op: Layer(partial(binary, op)) for op in ("Add", "Sub", "Mul", "Div")},
         **{op: Layer(partial(_variadic, op)) for op in ("Sum", "Mean", "Max", "Min")},
         "Pow": Layer(_pow, positive=True),

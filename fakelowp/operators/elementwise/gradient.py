@@ -9,6 +9,10 @@ def gaussian(b: Backward, exponent: float, scale: float) -> str:
     return b("Mul", b("Exp", b("Mul", b("Mul", b.x, b.x), exponent)), scale)
 
 
+def _one_less_square(b: Backward) -> str:
+    return b("Mul", b("Sub", 1.0, b.x), b("Add", 1.0, b.x))
+
+
 gradient.update(
     {
         "Add": lambda b: b.broadcast_back(b.dy, b.dy),
@@ -27,6 +31,16 @@ gradient.update(
         "Sin": lambda b: b.times_dy(b("Cos", b.x)),
         "Cos": lambda b: b.times_dy(b("Neg", b("Sin", b.x))),
         "Atan": lambda b: [b("Div", b.dy, b("Add", b("Mul", b.x, b.x), 1.0))],
+        "Tan": lambda b: b.times_dy(b("Add", b("Mul", b.y, b.y), 1.0)),
+        "Asin": lambda b: [b("Div", b.dy, b("Sqrt", _one_less_square(b)))],
+        "Acos": lambda b: [b("Div", b("Neg", b.dy), b("Sqrt", _one_less_square(b)))],
+        "Sinh": lambda b: b.times_dy(b("Cosh", b.x)),
+        "Cosh": lambda b: b.times_dy(b("Sinh", b.x)),
+        "Asinh": lambda b: [b("Div", b.dy, b("Sqrt", b("Add", b("Mul", b.x, b.x), 1.0)))],
+        "Acosh": lambda b: [b("Div", b.dy, b("Sqrt", b("Neg", _one_less_square(b))))],
+        "Atanh": lambda b: [b("Div", b.dy, _one_less_square(b))],
+        "Expm1": lambda b: b.times_dy(b("Add", b.y, 1.0)),
+        "Log1p": lambda b: [b("Div", b.dy, b("Add", b.x, 1.0))],
         "Erf": lambda b: b.times_dy(gaussian(b, -1.0, 2 / math.sqrt(math.pi))),
         "Tanh": lambda b: b.times_dy(b("Sub", 1.0, b("Mul", b.y, b.y))),
     }

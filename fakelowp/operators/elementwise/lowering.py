@@ -6,6 +6,7 @@ from functools import partial, reduce
 from fakelowp.emulator.steps import Steps, lowers
 from fakelowp.emulator.tensors import ONE, ZERO, Tensor, apply, literal
 from fakelowp.graph.shapes import broadcast_shape
+from fakelowp.operators.elementwise.records import FUNCTIONS
 
 
 def _binary(operation: Callable[..., Tensor], s: Steps, a: Tensor, b: Tensor) -> Tensor:
@@ -33,15 +34,10 @@ lower_unary(
         "Round": lambda s, x: apply("half_even", x),
         "Reciprocal": lambda s, x: s.div(1, x),
         "Sqrt": Steps.sqrt,
-        "Exp": lambda s, x: s.function("exp", x),
-        "Log": lambda s, x: s.function("log", x),
-        "Tanh": lambda s, x: s.function("tanh", x),
-        "Erf": lambda s, x: s.function("erf", x),
-        "Sin": lambda s, x: s.function("sin", x),
-        "Atan": lambda s, x: s.function("atan", x),
-        "Cos": lambda s, x: s.function("cos", x),
     }
 )
+for _name in FUNCTIONS:
+    lowers(_name)(partial(lambda function, s, x: s.result(s.function(function, x)), _name.lower()))
 
 
 @lowers("Pow")

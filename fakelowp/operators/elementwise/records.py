@@ -55,18 +55,19 @@ UNARY = Trait.COMPUTES | Trait.UNARY
 record("Neg", UNARY, exact=lambda x: -x)
 record("Abs", UNARY, exact=lambda x: np.abs(x))
 record("Sign", UNARY, exact=lambda x: np.sign(x))
-for _name in (
-    "Floor",
-    "Ceil",
-    "Round",
-    "Reciprocal",
-    "Sqrt",
+FUNCTIONS: tuple[str, ...] = (
     "Exp",
+    "Expm1",
     "Log",
-    "Tanh",
+    "Log1p",
     "Erf",
     "Sin",
     "Cos",
+    "Tan",
+    "Asin",
+    "Acos",
     "Atan",
-):
+)
+FUNCTIONS += ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")  # C's libm has each, in lower case
+for _name in ("Floor", "Ceil", "Round", "Reciprocal", "Sqrt", *FUNCTIONS):
     record(_name, UNARY)
