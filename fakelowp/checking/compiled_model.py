@@ -47,7 +47,9 @@ class CompiledModel:
                 if len(self._programs) >= REMEMBERED_KINDS:
                     self._programs.clear()
                 self._programs[key] = Compiled(self._backend, graph if takes_any_shape else bound)
-            return self._programs[key](tensors)
+            outputs = self._programs[key](tensors)
+            outputs.assumed = self._programs[key].assumed
+            return outputs
         except (Unsupported, BackendFailure) as error:
             clear_the_model(graph.bound_to(tensors), self._backend)
             if isinstance(error, Unsupported) and error.remedy:

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from fakelowp.frontends.feeds import as_array
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.custom import is_registered
 from fakelowp.graph.nodes import list_by_operator
+from fakelowp.graph.plan import assumed_operators
 from fakelowp.graph.precision import cast_taken
 from fakelowp.profiles import Profile
 
@@ -26,6 +28,7 @@ class Outputs(dict[str, np.ndarray]):
 
     placement: Mapping[str, str]
     cast: str | None = None  # the rule that a profile took, if the model has several float types
+    assumed: tuple[str, ...] = ()  # the operators whose arithmetic the profile only assumes
 
 
 def as_backend(given: Any) -> Backend:
@@ -92,6 +95,10 @@ class Compiled:
         placed = getattr(self._program, "placement", None)
         self.placement = dict(placed or {node.name: backend.name for node in graph.nodes})
         self._cast = cast_taken(graph, profile_of(backend))
+
+    @cached_property
+    def assumed(self) -> tuple[str, ...]:
+        return assumed_operators(self._graph, profile_of(self._backend))
 
     def __call__(self, feeds: Tensors) -> Outputs:
         backend, graph = self._backend, self._graph

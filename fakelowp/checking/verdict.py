@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 from fakelowp.backends import Backend
@@ -11,8 +12,10 @@ from fakelowp.backends.protocol import abilities_of
 from fakelowp.comparison import Comparison, Criterion
 from fakelowp.comparison.result import COVERAGE
 from fakelowp.graph import Graph, Tensors
+from fakelowp.graph.plan import assumed_operators, describe_assumed
 from fakelowp.graph.precision import cast_taken, describe_cast
 from fakelowp.printing import one_line, visible
+from fakelowp.profiles import Profile
 
 _STDERR_LINES = 15
 _LINES_OF_FIGURES = 24
@@ -79,6 +82,18 @@ class Result(Pairing):
         )
 
     @property
+    def assumed(self) -> tuple[str, ...]:
+        """The operators that took part, and whose arithmetic a side's profile only assumes."""
+        return tuple(sorted({name for names, _ in self._assumed_by_profile for name in names}))
+
+    @cached_property
+    def _assumed_by_profile(self) -> list[tuple[tuple[str, ...], Profile | None]]:
+        profiles = {
+            str(each): each for side in (self.backend, self.against) if (each := abilities_of(side).profile)
+        }
+        return [(names, each) for each in profiles.values() if (names := assumed_operators(self.graph, each))]
+
+    @property
     def headline(self) -> str:
         detail = self.message.partition("\n")[0] or (
             "" if self.comparison is None else self.comparison.headline
@@ -106,6 +121,8 @@ class Result(Pairing):
             lines += [*figures[:_LINES_OF_FIGURES], *[f"and {hidden} more outputs"] * (hidden > 0)]
         if self.ok and self.evidence is not None:
             lines.append(self.evidence.assurance)
+        if self.comparison is not None:
+            lines += [one_line(describe_assumed(*each)) for each in self._assumed_by_profile]
         if self.stderr.strip():
             tail = self.stderr.rstrip().splitlines()[-_STDERR_LINES:]
             lines += ["The end of its standard error:", *(f"  {line}" for line in tail)]
@@ -125,6 +142,7 @@ class Result(Pairing):
             "first_node": self.first_node or None,
             "notes": self.notes,
             "cast": self.cast,
+            "assumed": self.assumed,
             **(self.comparison.to_json() if self.comparison is not None else {}),
             **{name: getattr(self.by_node, name) for name in COVERAGE if self.by_node is not None},
             "placement": self.placement,

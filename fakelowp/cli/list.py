@@ -24,6 +24,8 @@ def command(topics: tuple[str, ...], as_json: bool) -> None:
     for topic, rows in found.items():
         if topic == "operators":
             _print_operators(rows)
+        elif topic == "profiles":
+            _print_profiles(rows)
         else:
             cells = ([_cell(value) for value in row.values()] for row in rows)
             common.print_table(list(rows[0]), cells, topic.capitalize())
@@ -44,6 +46,15 @@ def _print_operators(rows: list[dict[str, Any]]) -> None:
             click.echo(f"{title}\n{textwrap.indent(textwrap.fill(' '.join(names), 100), '  ')}\n")
 
 
+def _print_profiles(rows: list[dict[str, Any]]) -> None:
+    def known(row: dict[str, Any]) -> str:
+        parts = [f"{grade}: {' '.join(row[grade])}" for grade in ("measured", "simulated") if row[grade]]
+        return "; ".join([*parts, "the rest assumed" if parts else "all assumed"])
+
+    cells = ([row["name"], row["description"], known(row)] for row in rows)
+    common.print_table(["name", "description", "how its operators are known"], cells, "Profiles")
+
+
 def _operators() -> list[dict[str, Any]]:
     from fakelowp.graph.custom import CUSTOM_OPERATORS
     from fakelowp.library.operator import LibraryOperator
@@ -61,8 +72,13 @@ def _operators() -> list[dict[str, Any]]:
 
 def _profiles() -> list[dict[str, Any]]:
     from fakelowp.profiles import builtin_names, load_builtin
+    from fakelowp.profiles.profile import ASSUMED, GRADES
 
-    return [{"name": name, "description": load_builtin(name).description} for name in builtin_names()]
+    return [
+        {"name": each.name, "description": each.description}
+        | {grade: each.graded(grade) for grade in (*GRADES, ASSUMED)}
+        for each in map(load_builtin, builtin_names())
+    ]
 
 
 def _knobs() -> list[dict[str, Any]]:

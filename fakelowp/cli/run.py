@@ -45,7 +45,13 @@ def command(
     if as_json:
         types = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in outputs.items()}
         common.print_json(
-            {"output": output, "outputs": types, "placement": outputs.placement, "cast": outputs.cast}
+            {
+                "output": output,
+                "outputs": types,
+                "placement": outputs.placement,
+                "cast": outputs.cast,
+                "assumed": outputs.assumed,
+            }
         )
         return
     for name, array in outputs.items():
@@ -54,5 +60,9 @@ def command(
         from fakelowp.graph.precision import describe_cast
 
         click.echo(describe_cast(outputs.cast))
+    if outputs.assumed:
+        click.echo(
+            f"Assumed by the profile, and neither measured nor simulated: {', '.join(outputs.assumed)}."
+        )
     ran = ", ".join(f"{count} on {name}" for name, count in Counter(outputs.placement.values()).items())
     click.echo(f"Nodes: {ran or 'none'}\nWrote {output}")

@@ -1,7 +1,7 @@
 """Settles each node's precision once: `resolve(graph, profile)` gives a plan that any engine can run."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from fakelowp.graph.precision import cast_rule, with_extremes_clamped
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.profiles import Arithmetic, Profile, Rounding, load_builtin
 from fakelowp.profiles.formats import FP32, FP64, Format, format_of
+from fakelowp.profiles.profile import ASSUMED
 from fakelowp.records import UNKNOWN, UNROUNDED, Operator, Role, Trait
 
 # The arithmetic of a node whose data is declared to have this format.
@@ -125,6 +126,30 @@ class Plan:
 def resolve(graph: Graph, profile: Profile) -> Plan:
     """The graph's inputs need dtypes. Shapes matter only to rewrites and to custom operators."""
     return resolve_as_is(rewrite(graph, profile), profile)
+
+
+def assumed_operators(graph: Graph, profile: Profile | None) -> tuple[str, ...]:
+    """Those that compute in this graph by rules which the profile has neither measured nor simulated."""
+
+    def computing(plan: Plan) -> Iterator[str]:
+        for step in plan.steps:
+            if not step.node.pinned and step.node.has(Trait.COMPUTES) and (step.computes or step.regions):
+                yield step.node.op
+            elif step.operator.control:
+                yield from (name for region in step.regions.values() for name in computing(region))
+
+    if not profile or profile.format == FP64:
+        return ()
+    try:
+        return tuple(
+            sorted(set(computing(resolve_as_is(graph, profile))).intersection(profile.graded(ASSUMED)))
+        )
+    except Error:  # then nothing took part, and running it says why
+        return ()
+
+
+def describe_assumed(names: Iterable[str], profile: Profile | None) -> str:
+    return f"Assumed by the profile {profile}, and neither measured nor simulated: {', '.join(names)}."
 
 
 @np.errstate(all="ignore")

@@ -45,7 +45,13 @@ class Report:
 
     @property
     def profile(self) -> Profile:
-        return replace(self.learnt, description=self.summary)
+        """Only what matched on every fresh case counts as measured."""
+        exact = [
+            name
+            for name in names_with(Trait.COMPUTES)
+            if name in self.trials and self.trials[name].status == "exact"
+        ]
+        return replace(self.learnt, description=self.summary, known=dict.fromkeys(exact, "measured"))
 
     def to_toml(self) -> str:
         """The profile, under its test results, with each knob's meaning and each miss beside it."""

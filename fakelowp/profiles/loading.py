@@ -10,12 +10,22 @@ from fakelowp.errors import Error, unknown
 from fakelowp.files import check_version, parse_toml, plain_key, read_toml, user_path
 from fakelowp.profiles.arithmetic import KNOBS, parse_knobs
 from fakelowp.profiles.formats import canonical_name, parse_format
-from fakelowp.profiles.profile import REWRITES, VERSION, Profile, TensorCore
+from fakelowp.profiles.profile import ASSUMED, GRADES, REWRITES, VERSION, Profile, TensorCore
 from fakelowp.profiles.tables import parse_table
 from fakelowp.records import operator_named
 
 _FOLDER = Path(__file__).parent / "builtin"
-_SECTIONS = ("version", "description", "base", "rewrites", "tensor_core", "operators", "everywhere", "tables")
+_SECTIONS = (
+    "version",
+    "description",
+    "base",
+    "rewrites",
+    "tensor_core",
+    "operators",
+    "everywhere",
+    "tables",
+    "known",
+)
 
 
 @cache
@@ -114,7 +124,19 @@ def _from_document(given: dict[str, Any], name: str) -> Profile:
         },
         tables=tables,
         rewrites=rewrites if "rewrites" in document else base.rewrites,
+        known=_known(section("known", dict), f"[known] of {where}"),  # the base's is about another device
     )
+
+
+def _known(table: dict[str, Any], where: str) -> dict[str, str]:
+    known: dict[str, str] = {}
+    for grade, names in _lower_case_keys(table, where).items():
+        if grade not in (*GRADES, ASSUMED):
+            raise unknown("key", grade, (*GRADES, ASSUMED), where)
+        for name in _expect(names, list, f"{grade} in {where}"):
+            if known.setdefault(operator_named(str(name), where), grade) != grade:
+                raise Error(f"{where} lists {name} under two grades")
+    return known
 
 
 def _tensor_core(given: Any, where: str) -> TensorCore:

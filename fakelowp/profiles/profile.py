@@ -10,9 +10,12 @@ from fakelowp.errors import Error, Unsupported
 from fakelowp.profiles.arithmetic import Arithmetic, parse_knobs
 from fakelowp.profiles.formats import FP16, FP64, Format
 from fakelowp.profiles.tables import Table
-from fakelowp.records import Trait, record_of
+from fakelowp.records import Trait, names_with, record_of
 
-VERSION = 1
+VERSION = 2  # version 1 had no [known]
+# How an operator's arithmetic is known: from the device or the real software, or from a third party's model.
+GRADES = ("measured", "simulated")
+ASSUMED = "assumed"
 MAX_TENSOR_CORE_BLOCK = 1024
 # In the order in which they are tried on each node.
 REWRITES = (
@@ -46,6 +49,7 @@ class Profile:
     everywhere: Knobs = field(default_factory=dict)  # a backend string's knobs
     tables: Mapping[tuple[Format, str], Table] = field(default_factory=dict)
     rewrites: tuple[str, ...] = ()
+    known: Mapping[str, str] = field(default_factory=dict, compare=False)  # one of GRADES, by operator
     _resolved: dict[Any, Arithmetic] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __str__(self) -> str:
@@ -57,6 +61,12 @@ class Profile:
     @property
     def format(self) -> Format:
         return self.arithmetic().format
+
+    def grade(self, operator: str) -> str:
+        return self.known.get(operator, ASSUMED)
+
+    def graded(self, grade: str) -> list[str]:
+        return sorted(name for name in names_with(Trait.COMPUTES) if self.grade(name) == grade)
 
     def with_knobs(self, /, **given: Any) -> "Profile":
         """This profile with each knob replaced for every operator, as in a backend string."""
@@ -117,6 +127,7 @@ class Profile:
             ],
             "operators": {name: _plain_knobs(knobs) for name, knobs in self.operators.items()},
             "everywhere": _plain_knobs(self.everywhere),
+            "known": {grade: names for grade in GRADES if (names := self.graded(grade))},
             "tables": tables,
         }
         filled = {key: value for key, value in sections.items() if value}
