@@ -75,7 +75,10 @@ class Trait(enum.Flag):
     REDUCES = enum.auto()  # folds whole axes away
     NORMALISES = enum.auto()  # its later outputs are statistics
     WEIGHTED = enum.auto()  # its float constants are trained
-    QUANTISED = enum.auto()
+    QUANTISED = enum.auto()  # one of Caffe2's int8 operators
+    QUANTISES = enum.auto()  # its first result is codes: its step `scaled`, rounded, shifted and saturated
+    DEQUANTISES = enum.auto()  # it reads codes, which are its inputs of the role TABLE
+    RANDOM = enum.auto()  # draws from a seed, and so gives the same in every run of ours
     RESHAPES = enum.auto()  # a move that keeps whole runs of elements, so the result is no larger to round
     READS_SHAPE = enum.auto()  # and no values
     FLOAT_SHAPE = enum.auto()  # floats among its inputs decide its result's shape
@@ -98,14 +101,14 @@ class Operator:
     Each function here takes the inputs by position (None if omitted) and the attributes by keyword.
     """
 
-    name: str
+    name: str  # after its domain and a dot, if it has one
     traits: Trait = Trait.NONE
     attributes: Mapping[str, Any] = field(default_factory=dict)  # the defaults
     ignores: tuple[str, ...] = ()  # attributes that ask for a precision, which the profile decides instead
     roles: tuple[Role, ...] = (Role.DATA,)
     # "data" has the type of the data; "float" is a float even so; "statistic" is float32 where the data
-    # is narrow; any other is a dtype's name.
-    results: tuple[str, ...] = ("data",)
+    # is narrow; a number is the input whose type it has; any other is a dtype's name.
+    results: tuple[str | int, ...] = ("data",)
     unrounded: tuple[int, ...] = ()  # the inputs that it rounds by rules of its own
     recipe: str = ""  # the knob that chooses its formula
     more_knobs: tuple[str, ...] = ()
@@ -119,18 +122,20 @@ class Operator:
     exact: Callable[..., Any] | None = None
     # A decomposition. It first takes a graph.builder.Builder, and gives the names of the results.
     body: Callable[..., Any] | None = None
-    # Control flow. It first takes a function for each subgraph by attribute, and one that reads a value.
+    # Control flow. It first takes a function for each subgraph by attribute, and the engine.
     control: Callable[..., Any] | None = None
     makes: Callable[..., Any] | None = None  # from the attributes alone, the dtype of its result
-    # The results' shapes, where ONNX has no rule or another one. An OWN operator's takes the inputs' shapes;
-    # any other's takes the first's shape, and the others' values if they are known.
+    typed_by: str = ""  # the attribute that, if it is set, is ONNX's code for the type of its first result
+    # The results' shapes, where ONNX has no rule or another one. Where ONNX lacks the operator, it takes
+    # the inputs' shapes; else the first's shape, and the others' values if they are known.
     shapes: Callable[..., Any] | None = None
-    takes: Callable[..., bool] | None = None  # from the attributes alone, whether the engines run it
+    takes: Callable[..., bool] | None = None  # from the inputs' names, whether the engines run it
+    variant: Callable[..., "Operator | None"] | None = None  # from the attributes, a record to use instead
 
     def role(self, position: int) -> Role:
         return self.roles[min(position, len(self.roles) - 1)]
 
-    def result(self, position: int) -> str:
+    def result(self, position: int) -> str | int:
         return self.results[min(position, len(self.results) - 1)]
 
     def exactly(self, arrays: Sequence[Any], attributes: Mapping[str, Any]) -> list[np.ndarray]:

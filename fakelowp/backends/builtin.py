@@ -21,7 +21,7 @@ class ProfileBackend(ABC):
         self.name = f"{self.kind}:{profile.name}"
 
     def supports(self, node: Node, graph: Graph) -> bool:
-        return is_registered(node) if node.domain else node.is_built_in
+        return is_registered(node) if node.is_custom else node.is_built_in
 
     @abstractmethod
     def compile(self, graph: Graph) -> PlannedProgram: ...

@@ -14,7 +14,7 @@ from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.operators.movement.rewrites import making
 from fakelowp.profiles import parse_format
 from fakelowp.profiles.formats import FP32, format_of
-from fakelowp.records import Role
+from fakelowp.records import Role, Trait
 
 
 class Converting:
@@ -92,12 +92,13 @@ def _parameters(graph: Graph) -> set[str]:
         makes_data = not data.isdisjoint(node.outputs) or parameters.isdisjoint(node.outputs)
         for position, name in enumerate(node.inputs):
             (data if makes_data and node.operator.role(position) is not Role.INDEX else parameters).add(name)
-    return parameters - data
+    codes = (node.inputs_as(Role.TABLE) for node in graph.nodes if node.has(Trait.DEQUANTISES))
+    return (parameters - data).union(*codes)
 
 
 def _retyped(node: Node, dtype: np.dtype) -> Node:
-    if node.domain or not format_of(node.made_dtype):
-        return node
+    if node.has(Trait.QUANTISES) or not format_of(node.made_dtype):
+        return node.with_subgraphs(lambda subgraph: convert(subgraph, dtype))
     return making(node, dtype, _constant)
 
 

@@ -128,6 +128,8 @@ def declared_feeds(graph: Graph, feeds: Mapping[str, np.ndarray]) -> Tensors:
 
 def _alone(node: Node, graph: Graph) -> Graph | None:
     """The node as a graph, unless it depends on more of its surroundings than their types."""
+    if node.subgraphs:  # on made-up inputs, a loop might never end
+        return None
     inputs, constants = {}, {}
     for name in filter(None, node.inputs):
         type = graph.types.get(name)

@@ -77,7 +77,7 @@ def examine_model(
     graph = graph.bound_to(feeds)
     loaded = with_fallback(backend_under_test() if backend is None else backend, fallback)
     warn_if_nothing_is_narrow(graph, loaded)
-    if any(node.domain for node in graph.nodes):
+    if any(node.is_custom for node in graph.nodes):
         from fakelowp.library.cases import with_backward
 
         if against is None and with_baselines(graph) is not graph:

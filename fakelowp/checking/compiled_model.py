@@ -105,7 +105,7 @@ def run(
         graph
         and graph.opset
         and isinstance(loaded, ProfileBackend)
-        and not any(n.domain for n in graph.nodes)
+        and not any(n.is_custom for n in graph.nodes)
     ):
         if is_path and (stamps := _stamps(graph)) and max(stamps)[0] < started - _SETTLED_NANOSECONDS:
             _kept = _Kept(compiled, call, stamps)

@@ -140,7 +140,7 @@ def _hint(finding: Result, backend: Backend) -> tuple[str, ...]:
     """A profile that is narrower than the graph fails the graph's own bound as a matter of course."""
     profile = narrow_profile(backend)
     formats = float_formats(finding.graph)
-    if all(node.domain for node in finding.graph.nodes):  # a profile rounds nothing there
+    if all(node.is_custom for node in finding.graph.nodes):  # a profile rounds nothing there
         return ()
     if finding.criterion.profile or not profile or len(formats) != 1 or profile.format.holds(*formats):
         return ()

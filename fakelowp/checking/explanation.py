@@ -83,7 +83,7 @@ def graph_to_explain(dump: Dump) -> Graph:
     graph = with_baselines(dump.graph.bound_to(dump.feeds))
     if lacking := [node for node in graph.nodes if not node.is_built_in]:
         remedy = "; a custom operator needs its library, and a baseline" * any(
-            each.domain for each in lacking
+            each.is_custom for each in lacking
         )
         raise Error(f"the emulator cannot stand in for {list_by_operator(lacking)}{remedy}")
     return graph

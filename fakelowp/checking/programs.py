@@ -61,7 +61,7 @@ def require_support(backend: Backend, graph: Graph) -> None:
     ask = abilities_of(backend).why_unsupported
     with blaming(backend, CompileFailure):
         message += f" ({why})" if ask and (why := ask(graph, graph.nodes.index(lacking[0]))) else ""
-    if any(node.domain and not is_registered(node) for node in lacking):
+    if any(node.is_custom and not is_registered(node) for node in lacking):
         raise Unsupported(
             f"{message}; a custom operator needs its library, from --library or fakelowp.library.load"
         )

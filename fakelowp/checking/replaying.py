@@ -30,7 +30,7 @@ def replay(
     dump: Dump, backend: Any = None, against: Any = None, criterion: str | None = None, fallback: Any = None
 ) -> Result:
     """Whatever is given replaces what was recorded."""
-    if unloaded := [node for node in dump.graph.nodes if node.domain and not is_registered(node)]:
+    if unloaded := [node for node in dump.graph.nodes if node.is_custom and not is_registered(node)]:
         raise Error(f"{unloaded[0]} is a custom operator, and a dump never loads a library{_libraries(dump)}")
     feeds = checked_feeds(dump.graph, dump.feeds)
     check_sizes(dump.graph, feeds)

@@ -72,14 +72,14 @@ def examine(
 
 
 def _custom_nodes(graph: Graph) -> str:
-    return ", ".join(dict.fromkeys(node.op for node in graph.nodes if node.domain and is_registered(node)))
+    return ", ".join(dict.fromkeys(node.op for node in graph.nodes if node.is_custom and is_registered(node)))
 
 
 def _require_something_to_check(plain: Graph, backend: Backend, against: Backend) -> None:
     if not (plain.nodes and plain.outputs):
         raise Error(f"the graph has no {'outputs' if plain.nodes else 'nodes'}, so there is nothing to check")
     both_ours = profile_of(backend) and profile_of(against)
-    if both_ours and all(node.domain and backend.supports(node, plain) for node in plain.nodes):
+    if both_ours and all(node.is_custom and backend.supports(node, plain) for node in plain.nodes):
         raise Error(
             f"{plain.nodes[0]} names no baseline, so both sides would run the same kernel "
             "and the check could not fail"

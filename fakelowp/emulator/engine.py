@@ -1,6 +1,6 @@
 """The emulator as an engine: its values are lazy tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,9 @@ class EmulatorEngine(Engine[Tensor]):
 
     def round(self, value: Tensor, rounding: Rounding, step: Step) -> Tensor:
         return Steps(step.arithmetic, step.node).round(value, rounding)
+
+    def moved(self, move: Callable[..., np.ndarray], *values: Tensor) -> Tensor:
+        return Tensor.of(on_host(move, *values))
 
     def exactly(self, step: Step, inputs: Sequence[Any]) -> Sequence[Tensor]:
         if step.node.has(Trait.READS_SHAPE):

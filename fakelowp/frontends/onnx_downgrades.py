@@ -60,6 +60,11 @@ class _Downgrade:
         return self._graph.types.get(name, TensorType())
 
     def _node(self, node: Node) -> Node | None:
+        if node.subgraphs:
+            older = {name: _Downgrade(each, self._opset).graph() for name, each in node.subgraphs.items()}
+            return replace(node, attributes={**node.attributes, **older}) if all(older.values()) else None
+        if node.op == "SimplifiedLayerNormalization":  # ONNX Runtime has it in ONNX's domain, at any opset
+            return node
         given = {name: value for name, value in node.attributes.items() if value is not None}
         old = self._same_meaning(replace(node, attributes=given))
         old = old and self._with_inputs_as_attributes(old)

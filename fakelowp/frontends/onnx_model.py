@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,13 @@ from google.protobuf.message import DecodeError
 
 from fakelowp.errors import Error, Unsupported
 from fakelowp.files import read_bytes
-from fakelowp.frontends.onnx_nodes import OPAQUE, NodeReader, text
+from fakelowp.frontends.onnx_nodes import NodeReader, text
 from fakelowp.frontends.onnx_tensors import TensorReader, dtype_of
 from fakelowp.frontends.onnx_upgrades import Upgrade
 from fakelowp.frontends.validation import check_signature, in_topological_order, with_unique_names
-from fakelowp.graph import Graph, Node, Tensors, TensorType
+from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.graph.export import MIXED_KEY, OPSET_KEY, PRODUCER
-from fakelowp.graph.nodes import list_by_operator
-from fakelowp.graph.schemas import NEWEST_OPSET, tensor_type
-from fakelowp.graph.shapes import checked_shape
+from fakelowp.graph.schemas import NEWEST_OPSET
 from fakelowp.profiles import load_builtin
 
 MAX_MODEL_BYTES = 2**31  # protobuf's own limit; larger models keep their weights in external data
@@ -41,41 +40,31 @@ def from_onnx(model: onnx.ModelProto, file: Path | None = None, fed: Collection[
     """Any external data lies beside `file`. An input with an initializer is a constant unless it is `fed`."""
     opset = _opset(model)
     read_tensor = TensorReader(file)
-    declared = {text(each.name): each for each in model.graph.input}
-    constants = {
-        text(tensor.name): read_tensor(tensor)
-        for tensor in model.graph.initializer
-        if not (tensor.name in fed and tensor.name in declared)
-    }
-    inputs = {name: _input_type(name, each.type) for name, each in declared.items() if name not in constants}
-    outputs = tuple(text(each.name) for each in model.graph.output)
-    nodes = NodeReader(model, read_tensor)(model.graph.node)
-    _refuse_subgraphs(nodes)
-    nodes = in_topological_order(nodes, {*inputs, *constants}, outputs)
+    written = NodeReader(model, read_tensor)(model.graph, fed)
+    graph = _in_newest_form(opset, model.producer_name == PRODUCER, written)
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    mixed = {"true": True, "false": False}.get(metadata.get(MIXED_KEY, ""))
+    return replace(graph, mixed=mixed, sources=tuple(read_tensor.bytes_read), opset=opset)
+
+
+def _in_newest_form(opset: int, is_ours: bool, graph: Graph) -> Graph:
+    constants = dict(graph.constants)
+    nodes = in_topological_order(graph.nodes, {*graph.inputs, *constants}, graph.outputs)
     try:
         nodes = _without_constants(nodes, constants)
-        nodes = Upgrade(opset, inputs, constants, nodes, is_ours=model.producer_name == PRODUCER).nodes
+        inside = partial(_in_newest_form, opset, is_ours)
+        nodes = Upgrade(opset, graph.inputs, constants, nodes, is_ours, inside).nodes
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise Error(f"a node is not valid for opset {opset}: {error}") from error
     for node in nodes:
-        check_signature(node)
+        check_signature(node.without_captures())
         if node.op == "Cast" and not node.domain:
             dtype_of(node.attributes["to"], f"the result of {node}")
+        if node.operator.typed_by and (code := node.attributes.get(node.operator.typed_by)):
+            dtype_of(code, f"the result of {node}")
         if node.pinned:
             load_builtin(node.pinned)
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    mixed = {"true": True, "false": False}.get(metadata.get(MIXED_KEY, ""))
-    name = text(model.graph.name) or "graph"
-    return Graph(
-        tuple(with_unique_names(nodes)),
-        inputs,
-        outputs,
-        constants,
-        name,
-        mixed,
-        sources=tuple(read_tensor.bytes_read),
-        opset=opset,
-    )
+    return replace(graph, nodes=tuple(with_unique_names(nodes)), constants=constants)
 
 
 def recorded_opset(model: onnx.ModelProto) -> int | None:
@@ -87,36 +76,11 @@ def recorded_opset(model: onnx.ModelProto) -> int | None:
 def _opset(model: onnx.ModelProto) -> int:
     if not (model.graph.output and model.opset_import):
         raise Error("it is not an ONNX model, or it is truncated: it has no outputs or no opset")
-    if model.graph.sparse_initializer:
-        raise Unsupported("sparse initializers are not supported")
     versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
     opset = max(versions, default=NEWEST_OPSET)
     if opset > NEWEST_OPSET:
         raise Error(f"the model has opset {opset}; the onnx package here knows {NEWEST_OPSET}, so upgrade it")
     return opset
-
-
-def _input_type(name: str, proto: onnx.TypeProto) -> TensorType:
-    what = f"the input {name!r}"
-    if proto.WhichOneof("value") not in ("tensor_type", None):
-        raise Unsupported(f"{what} is not a tensor")
-    if proto.tensor_type.elem_type:
-        dtype_of(proto.tensor_type.elem_type, what)
-    type = tensor_type(proto)
-    checked_shape((size if isinstance(size, int) else 1 for size in type.shape or ()), what)
-    return type
-
-
-def _refuse_subgraphs(nodes: Sequence[Node]) -> None:
-    opaque = {node for node in nodes if any(value is OPAQUE for value in node.attributes.values())}
-    if opaque:
-        lacking = [
-            node for node in nodes if node in opaque or not (node.is_built_in or node.op == "Constant")
-        ]
-        raise Unsupported(
-            f"control flow and sparse constants cannot run, even in fp32. "
-            f"The unsupported operators are {list_by_operator(lacking)}"
-        )
 
 
 def _without_constants(nodes: Sequence[Node], constants: Tensors) -> list[Node]:

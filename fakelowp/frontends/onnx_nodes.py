@@ -1,24 +1,22 @@
 """ONNX nodes as ours, with the model's own functions inlined."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
 from onnx import AttributeProto, helper
 
-from fakelowp.errors import Error
-from fakelowp.frontends.onnx_tensors import TensorReader
-from fakelowp.graph import Node
+from fakelowp.errors import Error, Unsupported
+from fakelowp.frontends.onnx_tensors import TensorReader, dtype_of
+from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.export import MODULE_KEY, PINNED_KEY
-from fakelowp.graph.schemas import OWN_DOMAIN
+from fakelowp.graph.schemas import OWN_DOMAIN, tensor_type
+from fakelowp.graph.shapes import checked_shape
 
 MAX_NODES = 1_000_000
 MAX_CALL_DEPTH = 64
-
-# Stands for an attribute that a Node cannot hold, such as the body of a Loop.
-OPAQUE = object()
 
 _TORCH_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 _PLAIN = {
@@ -51,10 +49,25 @@ class NodeReader:
         self._read_tensor = read_tensor
         self._sizes: dict[tuple[str, str, str], int] = {}
 
-    def __call__(self, protos: Iterable[onnx.NodeProto]) -> list[Node]:
-        if self._count(protos, depth=0) > MAX_NODES:
+    def __call__(self, proto: onnx.GraphProto, fed: Collection[str]) -> Graph:
+        """The graph as it is written. An input with an initializer is a constant unless it is `fed`."""
+        if self._count(proto.node, depth=0) > MAX_NODES:
             raise Error(f"the model has more than the limit of {MAX_NODES:,} nodes")
-        return list(self._inlined(protos, _Scope()))
+        return self._graph(proto, _Scope(), fed)
+
+    def _graph(self, proto: onnx.GraphProto, scope: _Scope, fed: Collection[str] = ()) -> Graph:
+        if proto.sparse_initializer:
+            raise Unsupported("sparse initializers are not supported")
+        declared = {scope.tensor(text(each.name)): each.type for each in proto.input}
+        constants = {
+            scope.tensor(text(tensor.name)): self._read_tensor(tensor)
+            for tensor in proto.initializer
+            if not (tensor.name in fed and tensor.name in declared)
+        }
+        inputs = {name: _input_type(name, type) for name, type in declared.items() if name not in constants}
+        outputs = tuple(scope.tensor(text(each.name)) for each in proto.output)
+        nodes = tuple(self._inlined(proto.node, scope))
+        return Graph(nodes, inputs, outputs, constants, text(proto.name) or "graph")
 
     def _count(self, protos: Iterable[onnx.NodeProto], depth: int) -> int:
         if depth > MAX_CALL_DEPTH:
@@ -65,6 +78,9 @@ class NodeReader:
             if key in self._functions and key not in self._sizes:
                 self._sizes[key] = self._count(self._functions[key].node, depth + 1)
             total += 1 + self._sizes.get(key, 0)
+            total += sum(
+                self._count(each.g.node, depth + 1) for each in proto.attribute if each.HasField("g")
+            )
         return total
 
     def _inlined(self, protos: Iterable[onnx.NodeProto], scope: _Scope) -> Iterator[Node]:
@@ -72,7 +88,7 @@ class NodeReader:
             node = self._node(proto, scope)
             function = self._functions.get((proto.domain, proto.op_type, proto.overload))
             if function is None:
-                yield node
+                yield _with_captures(node)
                 continue
             omitted = dict.fromkeys(map(text, function.input), "")
             inputs = dict(zip(omitted, node.inputs, strict=False))
@@ -102,17 +118,51 @@ class NodeReader:
     def _attributes(self, protos: Iterable[AttributeProto], scope: _Scope) -> dict[str, Any]:
         values = {}
         for proto in protos:
-            if not proto.ref_attr_name:
-                plain = proto.type in _PLAIN
-                values[text(proto.name)] = self._value(helper.get_attribute_value(proto)) if plain else OPAQUE
-            elif proto.ref_attr_name in scope.attributes:
-                values[text(proto.name)] = scope.attributes[proto.ref_attr_name]
+            name = text(proto.name)
+            if proto.ref_attr_name:
+                if proto.ref_attr_name in scope.attributes:
+                    values[name] = scope.attributes[proto.ref_attr_name]
+            elif proto.type == AttributeProto.GRAPH:
+                values[name] = self._graph(proto.g, scope)
+            elif proto.type in _PLAIN:
+                values[name] = self._value(helper.get_attribute_value(proto))
+            else:
+                raise Unsupported(
+                    f"the attribute {name!r} is sparse, or of another kind that is not supported"
+                )
         return values
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, list):
             return tuple(map(self._value, value))
         return self._read_tensor(value) if isinstance(value, onnx.TensorProto) else text(value)
+
+
+def _input_type(name: str, proto: onnx.TypeProto) -> TensorType:
+    what = f"the input {name!r}"
+    if proto.WhichOneof("value") not in ("tensor_type", None):
+        raise Unsupported(f"{what} is not a tensor")
+    if proto.tensor_type.elem_type:
+        dtype_of(proto.tensor_type.elem_type, what)
+    type = tensor_type(proto)
+    checked_shape((size if isinstance(size, int) else 1 for size in type.shape or ()), what)
+    return type
+
+
+def _with_captures(node: Node) -> Node:
+    """Makes inputs of what its subgraphs read from outside."""
+    if not node.subgraphs:
+        return node
+    free = {
+        name: TensorType()
+        for graph in node.subgraphs.values()
+        for name in graph.uses
+        if name not in graph.producers and name not in graph.inputs and name not in graph.constants
+    }
+    loops = any(graph.inputs for graph in node.subgraphs.values())
+    node = node.with_subgraphs(lambda graph: replace(graph, inputs={**graph.inputs, **free}))
+    count = {"captures": len(free)} if loops else {}
+    return replace(node, inputs=(*node.inputs, *free), attributes={**node.attributes, **count})
 
 
 def _torch_module(scopes: str) -> str:

@@ -22,8 +22,6 @@ def dtype_of(code: int, what: str) -> np.dtype:
         raise Error(f"{what} has the unknown element type {code}") from None
     if dtype.kind in "Oc":
         raise Unsupported(f"{what} holds {'strings' if dtype.kind == 'O' else 'complex numbers'}")
-    if code == onnx.TensorProto.FLOAT8E8M0:
-        raise Unsupported(f"{what} holds the scales of a microscaling format, float8e8m0")
     return dtype
 
 

@@ -1,15 +1,17 @@
 """Rewrites the operators of older opsets in the form that they have in the newest."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from fakelowp.errors import Unsupported
-from fakelowp.graph import Node, TensorType
-from fakelowp.graph.inference import Inference
+from fakelowp.frontends.validation import check_subgraphs
+from fakelowp.graph import Graph, Node, TensorType
+from fakelowp.graph.inference import Inference, with_types_from
 from fakelowp.graph.model import claim_name
 from fakelowp.profiles.formats import FP32
 
@@ -56,12 +58,21 @@ class Upgrade:
         constants: dict[str, np.ndarray],
         nodes: list[Node],
         is_ours: bool,
+        inside: Callable[[Graph], Graph],
     ) -> None:
         self._opset, self._constants, self._is_ours = opset, constants, is_ours
         self._taken = {*inputs, *constants, *(name for node in nodes for name in node.outputs)}
         self._inference, self._inferred = Inference(inputs, constants), 0
         self.nodes: list[Node] = []
         for node in nodes:
+            if node.subgraphs:
+                if node.op == "Scan" and opset < 9:
+                    raise Unsupported(
+                        f"{node} of opset {opset} has a batch axis; export it at opset 9 or later"
+                    )
+                check_subgraphs(node)
+                outer = [self._type_of(name) if name else None for name in node.inputs]
+                node = node.with_subgraphs(partial(with_types_from, node, outer)).with_subgraphs(inside)
             self.nodes += [node] if node.domain else self._upgraded(node)
 
     def _type_of(self, name: str) -> TensorType:

@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto
 from onnx.defs import OpSchema
 
-from fakelowp.errors import Error, unknown
+from fakelowp.errors import Error, Unsupported, unknown
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.schemas import attribute_types, node_proto, schema_of, tensor_proto, type_proto
 
@@ -21,6 +21,7 @@ _PYTHON_TYPES: dict[int, type] = {
     AttributeProto.INT: int,
     AttributeProto.STRING: str,
     AttributeProto.TENSOR: np.ndarray,
+    AttributeProto.GRAPH: Graph,
 }
 _LISTS: dict[int, type] = {
     AttributeProto.FLOATS: float,
@@ -123,6 +124,19 @@ def check_signature(node: Node) -> None:
             raise Error(f"the attribute {name!r} of {node} must be of type {kind}")
 
 
+def check_subgraphs(node: Node) -> None:
+    """Each has the node's inputs and outputs, less an If's condition and plus a Loop's."""
+    if not node.operator.control:
+        raise Unsupported(f"{node} has a subgraph, which only If, Loop and Scan may have")
+    wanted = len(node.inputs) - (node.op == "If"), len(node.outputs) + (node.op == "Loop")
+    for name, graph in node.subgraphs.items():
+        if (len(graph.inputs), len(graph.outputs)) != wanted:
+            raise Error(
+                f"the {name} of {node} must have {wanted[0] - node.captures} inputs and {wanted[1]} outputs, "
+                f"not {len(graph.inputs) - node.captures} and {len(graph.outputs)}"
+            )
+
+
 def require_valid(graph: Graph) -> None:
     """Raises if the graph is from an ONNX model that breaks ONNX's rules for types and shapes.
 
@@ -131,7 +145,9 @@ def require_valid(graph: Graph) -> None:
     if graph.opset is None:
         return
     for node in graph.nodes:
-        schema = None if node.domain else schema_of(node.op)
+        for subgraph in node.subgraphs.values():
+            require_valid(replace(subgraph, opset=graph.opset))
+        schema = None if node.domain or node.subgraphs else schema_of(node.op)
         types = {name: graph.types[name] for name in node.inputs if name}
         if not schema or any(type.dtype is None for type in types.values()):
             continue

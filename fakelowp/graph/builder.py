@@ -1,84 +1,103 @@
 """The little language in which operators' bodies and gradient rules are written."""
 
-from collections.abc import Sequence
-from itertools import count
+from collections import Counter
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fakelowp.errors import Unsupported
 from fakelowp.graph.nodes import Node
+from fakelowp.graph.shapes import Shape
+from fakelowp.records import UNKNOWN, Operator, Trait
+
+# A tensor's name, a number, a constant, or a list of integers.
+Operand = str | float | np.ndarray | Sequence[int]
+# Gives the "rank", "shape", "dtype" or "value" of the input that has this name.
+Ask = Callable[[str, str], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class _Indexing(Node):
+    own: Operator = UNKNOWN
+
+    @property
+    def operator(self) -> Operator:
+        return self.own
 
 
 class Builder:
     """Collects nodes on behalf of `node`. Calling it adds one, and gives the name of its output.
 
-    An input is a tensor's name, a number, or a list of integers. `step` names the output.
+    `step` names the output. A body is expanded again whenever something that it asked of an input changes.
     """
 
-    def __init__(self, prefix: str, node: Node) -> None:
-        self.node, self._prefix, self._numbers = node, prefix, count()
+    def __init__(self, prefix: str, node: Node, ask: Ask) -> None:
+        self.node, self._prefix, self._ask, self._pinned = node, prefix, ask, ""
+        self._taken: Counter[str] = Counter()
         self.nodes: list[Node] = []
         self.constants: dict[str, np.ndarray] = {}
 
-    def __call__(
-        self, op: str, *inputs: str | float | Sequence[int], step: str = "", **attributes: Any
-    ) -> str:
-        names = tuple(map(self._name_of, inputs))
-        output = f"{self._prefix}/{step or f'{op}_{next(self._numbers)}'}"
-        self.nodes.append(Node(op, names, (output,), attributes, module=self.node.module))
+    def __call__(self, op: str, *inputs: Operand, step: str = "", **attributes: Any) -> str:
+        return self.several(1, op, *inputs, step=step, **attributes)[0]
+
+    def several(
+        self, count: int, op: str, *inputs: Operand, step: str = "", **attributes: Any
+    ) -> tuple[str, ...]:
+        """Adds a node with this many outputs."""
+        names, outputs = tuple(map(self._name_of, inputs)), tuple(self.fresh(step, op) for _ in range(count))
+        given = {name: value for name, value in attributes.items() if value is not None}
+        self.nodes.append(Node(op, names, outputs, given, pinned=self._pinned, module=self.node.module))
+        return outputs
+
+    def indexing(self, function: Callable[..., np.ndarray], *inputs: str) -> str:
+        """Adds a NumPy function that does no arithmetic on floats, and gives integers or booleans."""
+        own = Operator("indexing", Trait.COMPARES, results=("int64",), exact=function)
+        self.nodes.append(_Indexing(own.name, inputs, (output := self.fresh("", own.name),), own=own))
         return output
 
-    def _name_of(self, value: str | float | Sequence[int]) -> str:
+    def at(self, profile: str) -> "Builder":
+        """A builder of the same nodes, whose own follow this built-in profile and not the user's."""
+        other = copy(self)
+        other._pinned = profile
+        return other
+
+    def fresh(self, step: str, kind: str = "") -> str:
+        """The second step called `sum` becomes `sum#2`, and one without a name is numbered."""
+        number, self._taken[step] = self._taken[step], self._taken[step] + 1
+        name = f"{kind}_{number}" if not step else f"{step}#{number + 1}" if number else step
+        return f"{self._prefix}/{name}"
+
+    def _name_of(self, value: Operand) -> str:
         if isinstance(value, str):
             return value
-        return (
-            self.number(value) if isinstance(value, float | int) else self.constant(np.array(value, np.int64))
-        )
+        if isinstance(value, float | int):
+            return self.number(value)
+        return self.constant(value if isinstance(value, np.ndarray) else np.array(value, np.int64))
 
     def number(self, value: float) -> str:
         return self.constant(np.array(value, np.float32))
 
     def constant(self, array: np.ndarray) -> str:
-        self.constants[name := f"{self._prefix}/constant_{next(self._numbers)}"] = array
+        self.constants[name := self.fresh("", "constant")] = array
         return name
+
+    def rank(self, name: str) -> int:
+        return self._ask(name, "rank")
+
+    def shape(self, name: str) -> Shape:
+        return self._ask(name, "shape")
+
+    def dtype(self, name: str) -> np.dtype:
+        return self._ask(name, "dtype")
+
+    def value(self, name: str) -> np.ndarray:
+        return self._ask(name, "value")
 
     def expand(self, inputs: Sequence[str]) -> tuple[str, ...]:
         """Adds the body of the node's operator, on these inputs, and gives its results."""
         assert self.node.operator.body
-        results = self.node.operator.body(self, *inputs, **self.node.settings)
+        given = inputs[: max((at + 1 for at, name in enumerate(inputs) if name), default=0)]
+        results = self.node.operator.body(self, *given, **self.node.settings)
         return (results,) if isinstance(results, str) else tuple(results)
-
-
-def onnx_body(b: Builder, *inputs: str, **attributes: Any) -> list[str]:
-    """A `body` that is ONNX's own function for the operator. Its steps have ONNX's names."""
-    import onnx
-
-    from fakelowp.graph.schemas import LOWEST_OPSET, attribute_value, node_proto, schema_of
-
-    schema: Any = schema_of(b.node.op)
-    opset = max([*schema.function_opset_versions, *schema.context_dependent_function_opset_versions])
-    if opset < LOWEST_OPSET:
-        raise Unsupported(f"ONNX's function for it is written for opset {opset}, whose operators differ")
-    if schema.has_context_dependent_function:
-        floats = [onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None).SerializeToString()]
-        node = node_proto(Node(b.node.op, inputs, b.node.outputs, attributes)).SerializeToString()
-        text = schema.get_context_dependent_function_with_opset_version(opset, node, floats * len(inputs))
-    else:
-        text = schema.get_function_with_opset_version(opset)
-    function = onnx.FunctionProto.FromString(text)
-    names = dict(zip(function.input, inputs, strict=False))
-    for proto in function.node:
-        given = {
-            each.name: attributes[each.ref_attr_name] if each.ref_attr_name else attribute_value(each)
-            for each in proto.attribute
-        }
-        (output,) = proto.output
-        if proto.input:
-            names[output] = b(
-                proto.op_type, *(names.get(name, "") for name in proto.input), step=output, **given
-            )
-        else:  # a constant, as a tensor or as plain numbers
-            ((kind, value),) = given.items()
-            names[output] = b.constant(np.asarray(value, np.float32 if "float" in kind else None))
-    return [names[name] for name in function.output]

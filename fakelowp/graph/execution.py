@@ -11,7 +11,7 @@ import numpy as np
 from fakelowp.errors import Error
 from fakelowp.graph.custom import Forward, instantiate_custom
 from fakelowp.graph.nodes import Node
-from fakelowp.graph.plan import Plan, Slot, Step
+from fakelowp.graph.plan import Bodies, Plan, Slot, Step
 from fakelowp.profiles import Rounding
 from fakelowp.profiles.formats import format_of
 from fakelowp.records import Role, Trait
@@ -55,6 +55,10 @@ class Engine(ABC, Generic[Value]):
         arrays = [None if each is None else self.array(each) for each in inputs]
         return [self.load(each, step.is_constant) for each in step.operator.exactly(arrays, step.attributes)]
 
+    def moved(self, move: Callable[..., np.ndarray], *values: Value) -> Value:
+        """Applies a NumPy function that only rearranges elements."""
+        return self.load(move(*map(self.array, values)), constant=False)
+
     def custom(self, node: Node) -> Forward:
         """A custom node's function, which keeps its state for as long as the engine lives."""
         if node not in self._custom:
@@ -67,7 +71,7 @@ class Engine(ABC, Generic[Value]):
             check(*(self.array(x) if at in read else x for at, x in enumerate(inputs)), **step.attributes)
         if step.computes:
             return self.compute(step, inputs, observer)
-        if step.node.domain:
+        if step.node.is_custom:
             return self._run_custom(step, inputs)
         inputs = [self.round(x, how, step) if how else x for x, how in zip(inputs, step.reads, strict=True)]
         if step.regions:
@@ -76,8 +80,8 @@ class Engine(ABC, Generic[Value]):
             results = inputs[:1] if step.writes and step.node.has(Trait.CASTS) else self.exactly(step, inputs)
         if not step.writes:
             return results
-        pairs = zip(results, step.outputs, strict=False)
-        return [self.round(value, step.writes, step) if slot.format else value for value, slot in pairs]
+        rows = zip(results, step.outputs, step.node.outputs, strict=False)
+        return [self.round(x, step.writes, step) if name and slot.format else x for x, slot, name in rows]
 
     def run_regions(self, step: Step, inputs: Sequence[Any], observer: Observer | None) -> Sequence[Value]:
         def run(region: Plan, observer: Observer | None, *values: Value) -> list[Value]:
@@ -86,9 +90,26 @@ class Engine(ABC, Generic[Value]):
 
         if step.operator.control:
             subgraphs = {name: partial(run, region, observer) for name, region in step.regions.items()}
-            return step.operator.control(subgraphs, self.array, *inputs, **step.attributes)
+            return step.operator.control(subgraphs, self, *inputs, **step.attributes)
+        assert isinstance(step.regions, Bodies)
+        body = step.regions.plan_for(lambda at, question: self._answer(inputs[at], step.inputs[at], question))
         as_steps = observer and (lambda _, name, array: observer(step.node, name, array))
-        return run(step.regions["body"], as_steps, *(value for value in inputs if value is not None))
+        results: list[Any] = run(body, as_steps, *(value for value in inputs if value is not None))
+        for at, name in enumerate(step.node.outputs):
+            if not name:
+                results.insert(at, None)
+        return results
+
+    def _answer(self, value: Any, slot: Any, question: str) -> Any:
+        if question == "dtype":  # a value that stands for several integers may have none
+            return slot.format.dtype if slot.format else getattr(value, "dtype", np.dtype(np.int64))
+        return (
+            self.array(value)
+            if question == "value"
+            else len(value.shape)
+            if question == "rank"
+            else value.shape
+        )
 
     def _run_custom(self, step: Step, inputs: Sequence[Any]) -> list[Value]:
         def declared(value: Value, slot: Slot) -> np.ndarray:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +17,11 @@ from onnx import helper
 
 from fakelowp import __version__
 from fakelowp.files import replacing, write_file
-from fakelowp.graph.nodes import Node, TensorType
+from fakelowp.graph.nodes import Node, TensorType, nested
 from fakelowp.graph.schemas import (
     LOWEST_OPSET,
     NEWEST_OPSET,
+    OWN_DOMAIN,
     attribute_types,
     node_proto,
     schema_of,
@@ -74,12 +75,16 @@ def _lowest_opset(op: str, attributes: frozenset[str], dtypes: tuple[np.dtype | 
 def _opset_for(node: Node, graph: Graph) -> int:
     if node.domain or node.has(Trait.OWN):
         return LOWEST_OPSET
+    needs = [_opset_for(each, inner) for inner in node.subgraphs.values() for each in inner.nodes]
+    node = node.without_captures()
     given = {name: value for name, value in node.attributes.items() if value is not None}
     dtypes = tuple(graph.types.get(name, TensorType()).dtype for name in node.inputs)
-    needs = [_lowest_opset(node.op, frozenset(given), dtypes)]
+    needs.append(_lowest_opset(node.op, frozenset(given), dtypes))
     needs += [node.operator.since.get(word, 0) for word in ("", *given.values()) if isinstance(word, str)]
     if node.has(Trait.CASTS) and node.operator.makes:  # it writes the types that it reads
         needs.append(_lowest_opset(node.op, frozenset(), (graph.types[node.outputs[0]].dtype,)))
+    if node.has(Trait.QUANTISES) and node.made_dtype is not None:  # as if it had a zero point
+        needs.append(_lowest_opset(node.op, frozenset(), (None, None, node.made_dtype)))
     return max(needs)
 
 
@@ -96,17 +101,9 @@ def to_onnx(graph: Graph, ranks: Mapping[str, int] | None = None) -> onnx.ModelP
     ONNX's checker wants a rank for every output; `ranks` supplies those that cannot be inferred.
     """
     model = onnx.ModelProto(producer_name=PRODUCER, producer_version=__version__)
-    model.graph.name = graph.name or "graph"
-    for node in graph.nodes:
-        proto = node_proto(node)
-        for key, value in ((PINNED_KEY, node.pinned), (MODULE_KEY, node.module)):
-            if value:
-                proto.metadata_props.add(key=key, value=value)
-        model.graph.node.append(proto)
+    _write(graph, model.graph, set())
     model.graph.input.extend(_value_info(name, graph) for name in graph.inputs)
     model.graph.output.extend(_value_info(name, graph, ranks) for name in graph.outputs)
-    for name, array in graph.constants.items():
-        model.graph.initializer.add().CopyFrom(tensor_proto(array, name))  # `append` stops at 2 GiB
     if graph.mixed is not None:
         model.metadata_props.add(key=MIXED_KEY, value=str(graph.mixed).lower())
     if graph.opset is not None:
@@ -114,9 +111,48 @@ def to_onnx(graph: Graph, ranks: Mapping[str, int] | None = None) -> onnx.ModelP
     opset = max((_opset_for(node, graph) for node in graph.nodes), default=LOWEST_OPSET)
     model.opset_import.add(domain="", version=opset)
     model.ir_version = max(helper.find_min_ir_version_for(list(model.opset_import)), _METADATA_IR_VERSION)
-    for domain in sorted({node.domain for node in model.graph.node} - {""}):
+    domains = {OWN_DOMAIN if node.has(Trait.OWN) else node.domain for node in nested(graph.nodes)}
+    for domain in sorted(domains - {""}):
         model.opset_import.add(domain=domain, version=1)
     return model
+
+
+def _write(graph: Graph, target: onnx.GraphProto, outside: set[str]) -> None:
+    """Writes the nodes and the constants. A subgraph's tensors may not have the names `outside` it."""
+    target.name = graph.name or "graph"
+    visible = {*outside, *graph.inputs, *graph.constants, *graph.producers}
+    for node in graph.nodes:
+        plain = node.without_captures()
+        captured = node.inputs[len(plain.inputs) :]
+        proto = node_proto(plain.with_subgraphs(partial(_subgraph_proto, captured, visible)))
+        for key, value in ((PINNED_KEY, node.pinned), (MODULE_KEY, node.module)):
+            if value:
+                proto.metadata_props.add(key=key, value=value)
+        target.node.append(proto)
+    for name, array in graph.constants.items():
+        target.initializer.add().CopyFrom(tensor_proto(array, name))  # `append` stops at 2 GiB
+
+
+def _subgraph_proto(captured: Sequence[str], outside: set[str], graph: Graph) -> onnx.GraphProto:
+    """ONNX's subgraphs read what they capture by its outer name."""
+    own = [*graph.inputs][: len(graph.inputs) - len(captured)]
+    names, local = dict(zip([*graph.inputs][len(own) :], captured, strict=True)), {""}
+    for name in (*own, *graph.constants, *graph.producers):
+        names[name] = name
+        while names[name] in outside or names[name] in local:
+            names[name] += "_"
+        local.add(names[name])
+    proto = onnx.GraphProto()
+    _write(graph.renamed(names), proto, outside)
+    # The results get no shapes, since the nodes may be in an old form, from which we infer wrong ones.
+    results = [(name, TensorType(graph.types[name].dtype)) for name in graph.outputs]
+    for infos, pairs in (
+        (proto.input, [(name, graph.inputs[name]) for name in own]),
+        (proto.output, results),
+    ):
+        for name, type in pairs:
+            infos.add(name=names[name], type=None if type.dtype is None else type_proto(type))
+    return proto
 
 
 def weight_bytes(model: onnx.ModelProto) -> int:

@@ -66,7 +66,7 @@ class Inference:
         for position, name in enumerate(node.outputs):
             if name:
                 self.types[name] = types[position] if position < len(types) else _UNKNOWN
-        if types and not node.domain and all(map(_is_small, types)):
+        if types and not node.is_custom and all(map(_is_small, types)):
             try:
                 with np.errstate(all="ignore"):
                     self.values.update(zip(node.outputs, self._evaluate(node, inputs), strict=False))
@@ -74,9 +74,9 @@ class Inference:
                 return  # running the node will say what is wrong with it
 
     def _output_types(self, node: Node, inputs: list[TensorType | None]) -> Sequence[TensorType]:
-        if node.domain:
+        if node.is_custom:
             return infer_custom(node, inputs)
-        if node.has(Trait.OWN):
+        if node.has(Trait.OWN) or (node.operator.body and (node.domain or not schema_of(node.op))):
             return _own_types(node, inputs)
         if node.subgraphs:
             return _common_types(node, inputs)
@@ -118,27 +118,36 @@ def _own_types(node: Node, inputs: list[TensorType | None]) -> list[TensorType]:
     operator, shapes = node.operator, [each.shape if each else None for each in inputs]
     data = (format_of((inputs[position] or _UNKNOWN).dtype) for position in node.positions_of(Role.DATA))
     real = next((format.dtype for format in data if format), np.dtype(np.float32))
-    return [
-        TensorType(real if (kind := operator.result(position)) == "float" else np.dtype(kind), shape)
-        for position, shape in enumerate(
-            operator.shapes(*shapes, **node.settings) if operator.shapes else shapes[:1]
-        )
-    ]
+
+    def dtype(kind: str | int) -> np.dtype | None:
+        if isinstance(kind, int):
+            return like.dtype if (like := (*inputs, *[None] * (kind + 1))[kind]) else np.dtype(np.uint8)
+        return real if kind in ("data", "float") else np.dtype(np.float32 if kind == "statistic" else kind)
+
+    found = [*(operator.shapes(*shapes, **node.settings) if operator.shapes else shapes[:1])]
+    found += [None] * len(node.outputs)
+    return [TensorType(dtype(operator.result(at)), found[at]) for at in range(len(node.outputs))]
+
+
+def with_types_from(node: Node, outer: Sequence[TensorType | None], subgraph: Any) -> Any:
+    """The subgraph, told the types of the node's inputs. The shapes of those that it loops over may vary."""
+    own, given = len(subgraph.inputs) - node.captures, outer[len(outer) - len(subgraph.inputs) :]
+    inputs = {}
+    for at, ((name, declared), type) in enumerate(zip(subgraph.inputs.items(), given, strict=True)):
+        known = type if type and type.dtype is not None else declared
+        inputs[name] = known if at >= own else TensorType(known.dtype, declared.shape)
+    return replace(subgraph, inputs=inputs)
 
 
 def _common_types(node: Node, inputs: list[TensorType | None]) -> list[TensorType]:
     """What the results of all the subgraphs agree on."""
-    results = []
-    for subgraph in node.subgraphs.values():
-        given = {
-            name: type or _UNKNOWN for name, type in zip([*subgraph.inputs][::-1], inputs[::-1], strict=False)
-        }
-        types = Inference(given, subgraph.constants, subgraph.nodes).types
-        results.append([types[name] for name in subgraph.outputs])
-    return [
-        first if {*others} <= {first} else TensorType(first.dtype)
-        for first, *others in zip(*results, strict=True)
-    ]
+    subgraphs = [with_types_from(node, inputs, each) for each in node.subgraphs.values()]
+    results = [[each.types[name] for name in each.outputs[-len(node.outputs) :]] for each in subgraphs]
+    loops, common = node.captures < len(subgraphs[0].inputs), []
+    for types in zip(*results, strict=True):
+        dtype = next((type.dtype for type in types if type.dtype is not None), None)
+        common.append(TensorType(dtype, None if loops or len({*types}) > 1 else types[0].shape))
+    return common
 
 
 def _with_one_float_type(node: Node, types: dict[str, TensorType]) -> dict[str, TensorType]:

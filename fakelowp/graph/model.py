@@ -47,7 +47,7 @@ class Graph:
         """The constants, and whatever built-in operators compute from them alone."""
         names = set(self.constants)
         for node in self.nodes:
-            if node.inputs and not node.domain and all(name in names for name in node.inputs if name):
+            if node.inputs and not node.is_custom and all(name in names for name in node.inputs if name):
                 names.update(filter(None, node.outputs))
         return frozenset(names)
 
@@ -82,6 +82,22 @@ class Graph:
             inputs={name: type for name, type in self.inputs.items() if name in needed},
             outputs=wanted,
             constants={name: array for name, array in self.constants.items() if name in needed},
+        )
+
+    def renamed(self, names: Mapping[str, str]) -> "Graph":
+        """With new names for these tensors."""
+
+        def new(old: Iterable[str]) -> tuple[str, ...]:
+            return tuple(names.get(name, name) for name in old)
+
+        return replace(
+            self,
+            nodes=tuple(
+                replace(each, inputs=new(each.inputs), outputs=new(each.outputs)) for each in self.nodes
+            ),
+            inputs=dict(zip(new(self.inputs), self.inputs.values(), strict=True)),
+            outputs=new(self.outputs),
+            constants=dict(zip(new(self.constants), self.constants.values(), strict=True)),
         )
 
     def to_onnx(self) -> "onnx.ModelProto":

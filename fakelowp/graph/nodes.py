@@ -1,8 +1,8 @@
 """A graph's nodes, and the types of its tensors."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +38,8 @@ class Node:
     """One operator call. An omitted optional input or output is "".
 
     Attributes are Python numbers, strings, tuples of those, arrays or subgraphs. A subgraph reads nothing
-    from outside: what it needs are the node's last inputs, which become its own last inputs.
+    from outside: what it needs are the node's last inputs, which become its own last inputs. The attribute
+    `captures` counts them, where a subgraph has other inputs too.
     """
 
     op: str
@@ -59,7 +60,17 @@ class Node:
 
     @property
     def operator(self) -> Operator:
-        return UNKNOWN if self.domain else record_of(self.op)
+        operator = record_of(self.full_op)
+        return (operator.variant and operator.variant(**self.attributes)) or operator
+
+    @property
+    def full_op(self) -> str:
+        return f"{self.domain}.{self.op}" if self.domain else self.op
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether only a user's library, or a runtime, can know it."""
+        return bool(self.domain) and self.operator is UNKNOWN
 
     def has(self, traits: Trait) -> bool:
         """Whether its operator has any of these."""
@@ -72,7 +83,7 @@ class Node:
         is_known = operator is not UNKNOWN and not self.has(Trait.PREPARES)
         return (
             is_known
-            and (not operator.takes or operator.takes(**self.attributes))
+            and (not operator.takes or operator.takes(*self.inputs, **self.attributes))
             and all(node.is_built_in for subgraph in self.subgraphs.values() for node in subgraph.nodes)
         )
 
@@ -92,7 +103,30 @@ class Node:
     @property
     def made_dtype(self) -> np.dtype | None:
         """The dtype that its attributes give its output."""
-        return makes(**self.attributes) if (makes := self.operator.makes) else None
+        operator = self.operator
+        if operator.typed_by and (code := self.settings.get(operator.typed_by)):
+            from onnx.helper import tensor_dtype_to_np_dtype
+
+            return tensor_dtype_to_np_dtype(code)
+        return operator.makes(**self.attributes) if operator.makes else None
+
+    @property
+    def captures(self) -> int:
+        """How many of its inputs are there only for its subgraphs to read."""
+        first = next(iter(self.subgraphs.values()), None)
+        return self.settings.get("captures", len(first.inputs)) if first else 0
+
+    def without_captures(self) -> "Node":
+        """With the inputs and the attributes that ONNX knows of."""
+        if not self.subgraphs:
+            return self
+        attributes = {name: value for name, value in self.attributes.items() if name != "captures"}
+        return replace(self, inputs=self.inputs[: len(self.inputs) - self.captures], attributes=attributes)
+
+    def with_subgraphs(self, change: Callable[[Any], Any]) -> "Node":
+        """Itself, if none changes."""
+        changed = {name: new for name, old in self.subgraphs.items() if (new := change(old)) is not old}
+        return replace(self, attributes={**self.attributes, **changed}) if changed else self
 
     def positions_of(self, *roles: Role) -> list[int]:
         """Those of the inputs that are given and have one of these roles."""
@@ -110,11 +144,21 @@ class Fragment(NamedTuple):
     constants: Mapping[str, np.ndarray]
 
 
+def nested(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, each followed by those of its subgraphs."""
+    for node in nodes:
+        yield node
+        for subgraph in node.subgraphs.values():
+            yield from nested(subgraph.nodes)
+
+
 def list_by_operator(nodes: Iterable[Node]) -> str:
-    """Such as "LSTM ('rnn' and 2 more), com.microsoft.FastGelu ('gelu')"."""
+    """Such as "Optional ('maybe' and 2 more), com.microsoft.MoE ('experts')"."""
     names = defaultdict(list)
     for node in nodes:
-        names[f"{node.domain}.{node.op}" if node.domain else node.op].append(node.name)
+        inside = [each for each in nested([node]) if not (each.operator.control or each.is_built_in)]
+        for each in inside or [node]:  # what stops an If may be in a branch
+            names[each.full_op].append(each.name)
     return ", ".join(
         f"{op} ({first!r}{f' and {len(others)} more' if others else ''})"
         for op, (first, *others) in sorted(names.items())

@@ -1,7 +1,7 @@
 """Settles each node's precision once: `resolve(graph, profile)` gives a plan that any engine can run."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ from fakelowp.records import UNKNOWN, UNROUNDED, Operator, Role, Trait
 
 # The arithmetic of a node whose data is declared to have this format.
 Chooser = Callable[[Node, Format], Arithmetic]
+
+_REMEMBERED_BODIES = 8
 
 
 class Slot(NamedTuple):
@@ -44,7 +46,7 @@ class Step:
     reads: tuple[Rounding | None, ...]  # how each input is rounded first
     writes: Rounding | None  # how the float results are rounded, unless the engine `computes` them
     computes: bool  # the engine has its own code for it
-    regions: Mapping[str, "Plan"]  # of the node's subgraphs by attribute, or of its operator's "body"
+    regions: Mapping[Any, "Plan"]  # of the node's subgraphs by attribute, or its operator's Bodies
 
     @property
     def is_constant(self) -> bool:
@@ -60,7 +62,8 @@ class Step:
         line = f"{', '.join(node.outputs)} = {result}"
         if self.computes and node.has(Trait.SUMS):
             line += f", summed in {arithmetic.for_sums.format}"
-        inner = (f"\n  {name}: {step}" for name, plan in self.regions.items() for step in plan.steps)
+        named = ((key if isinstance(key, str) else "body", plan) for key, plan in self.regions.items())
+        inner = (f"\n  {name}: {step}" for name, plan in named for step in plan.steps)
         return line + "".join(inner)
 
 
@@ -134,7 +137,7 @@ def assumed_operators(graph: Graph, profile: Profile | None) -> tuple[str, ...]:
     def computing(plan: Plan) -> Iterator[str]:
         for step in plan.steps:
             if not step.node.pinned and step.node.has(Trait.COMPUTES) and (step.computes or step.regions):
-                yield step.node.op
+                yield step.operator.name
             elif step.operator.control:
                 yield from (name for region in step.regions.values() for name in computing(region))
 
@@ -188,12 +191,17 @@ def _step(
     inputs = tuple([slots[name] if name else None for name in node.inputs])
     floats = {at: slot for at, slot in enumerate(inputs) if slot and slot.format}
     data = [at for at in floats if operator.role(at) is Role.DATA]
+    typed = node.made_dtype if operator.typed_by else None
     declared = (floats[data[0]].format if data else None) or FP32
+    if typed is not None and not node.has(Trait.QUANTISES):
+        declared = format_of(typed) or declared
     arithmetic = arithmetic_of(node, declared)
     kinds = map(operator.result, range(len(node.outputs)))
-    formats = [_format_of_result(kind, declared, bool(data)) for kind in kinds]
+    formats = [_format_of_result(kind, declared, bool(data), floats) for kind in kinds]
+    if typed is not None:
+        formats[0] = format_of(typed)
     read: Iterable[int] = floats
-    writes, computes, regions = None, False, {}
+    writes, computes, regions = None, False, dict[Any, Plan]()
 
     if operator is UNKNOWN:  # a custom operator, or one for a fallback, takes and gives the declared types
         read, formats = (
@@ -203,12 +211,15 @@ def _step(
     elif operator.control:
         read = ()
         for name, subgraph in node.subgraphs.items():
-            captured = dict(
-                zip([*subgraph.inputs][::-1], [slots[each] for each in node.inputs[::-1]], strict=False)
-            )
-            regions[name] = region = _plan(subgraph, captured, arithmetic_of, converts)
-            formats = [region.slots[each].format for each in region.outputs]
-        attributes = {name: value for name, value in attributes.items() if name not in regions}
+            # What is not captured changes from trip to trip.
+            own, outer = len(subgraph.inputs) - node.captures, inputs[len(inputs) - len(subgraph.inputs) :]
+            given = [
+                slot if slot and at >= own else Slot(slot and slot.format, raw=True)
+                for at, slot in enumerate(outer)
+            ]
+            region = _plan(subgraph, dict(zip(subgraph.inputs, given, strict=True)), arithmetic_of, converts)
+            regions[name] = region
+            formats = [region.slots[each].format for each in region.outputs[-len(node.outputs) :]]
     elif node.has(Trait.CASTS):
         made = node.made_dtype
         formats = [target := format_of(made) if made is not None else slots[node.inputs[1]].format]
@@ -229,27 +240,31 @@ def _step(
             len(data) == 1 and read
         ):  # afterwards gives the same bits, and spares a Gather the rest of its table
             read, writes = (), arithmetic.for_input(floats[data[0]].constant)
-    elif node.has(Trait.COMPUTES | Trait.PREPARES) and (0 in floats or node.has(Trait.OWN)):
+    elif operator.body or (
+        node.has(Trait.COMPUTES | Trait.PREPARES) and (0 in floats or node.has(Trait.OWN))
+    ):
         read = [at for at in floats if operator.role(at) not in UNROUNDED and at not in operator.unrounded]
         computes = not operator.body or bool(arithmetic.table)
         if operator.body:
-            regions, writes = (
-                {"body": _body(node, inputs, arithmetic, arithmetic_of, declared)},
-                arithmetic.for_results,
-            )
+            regions = Bodies(node, inputs, arithmetic, arithmetic_of, declared)
+            writes = None if node.has(Trait.QUANTISES) else arithmetic.for_results
     elif not node.has(Trait.COMPARES):
         read = ()
 
     reads = tuple(
         [arithmetic.for_input(floats[at].constant) if at in read else None for at in range(len(inputs))]
     )
-    constant = bool(inputs) and not node.domain and all(slot.constant for slot in inputs if slot)
+    constant = bool(inputs) and not node.is_custom and all(slot.constant for slot in inputs if slot)
     raw = bool(operator.makes) and not node.has(Trait.CASTS)
     outputs = tuple([Slot(format, constant, raw) for format in formats])
     return Step(operator, node, attributes, arithmetic, inputs, outputs, reads, writes, computes, regions)
 
 
-def _format_of_result(kind: str, declared: Format, has_float_data: bool) -> Format | None:
+def _format_of_result(
+    kind: str | int, declared: Format, has_float_data: bool, floats: Mapping[int, Slot]
+) -> Format | None:
+    if isinstance(kind, int):
+        return floats[kind].format if kind in floats else None
     if kind in ("data", "float"):
         return declared if has_float_data or kind == "float" else None
     if kind == "statistic":
@@ -262,23 +277,58 @@ def _custom_format(type: TensorType, declared: Format) -> Format | None:
     return declared if type.dtype is None else format_of(type.dtype)
 
 
-def _body(
-    node: Node,
-    inputs: Iterable[Slot | None],
-    arithmetic: Arithmetic,
-    arithmetic_of: Chooser,
-    declared: Format,
-) -> Plan:
-    """Its nodes are the operator's steps, except that a matrix product is one as anywhere else."""
+@dataclass(eq=False)
+class Bodies(dict[Any, Plan]):
+    """The plans of one node's body, by what the body asked of its inputs and was told.
 
-    def inside(inner: Node, _: Format) -> Arithmetic:
-        if inner.has(Trait.PRODUCT):
-            return arithmetic_of(replace(inner, pinned=node.pinned), declared)
-        return arithmetic.in_body
+    Its nodes are the operator's steps, except that a matrix product is one as anywhere else.
+    """
 
-    builder = Builder(node.name, node)
-    names = [name and f"{node.name}/input_{at}" for at, name in enumerate(node.inputs)]
-    outputs = builder.expand(names)
-    slots = {name: Slot(slot.format) for name, slot in zip(names, inputs, strict=True) if slot}
-    graph = Graph(tuple(builder.nodes), dict.fromkeys(slots, TensorType()), outputs, builder.constants)
-    return _plan(graph, slots, inside, None)
+    node: Node
+    inputs: Sequence[Slot | None]
+    arithmetic: Arithmetic
+    arithmetic_of: Chooser
+    declared: Format
+    questions: tuple[tuple[int, str], ...] = ()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def plan_for(self, answer: Callable[[int, str], Any]) -> Plan:
+        """`answer` is as a Builder's `ask`, but takes the input's position."""
+
+        def key(questions: Iterable[tuple[int, str]]) -> Hashable:
+            return tuple([(each, _hashable(answer(*each))) for each in questions])
+
+        if plan := self.get(key(self.questions)):
+            return plan
+        node, asked = self.node, dict.fromkeys(self.questions)
+        names = [name and f"{node.name}/input_{at}" for at, name in enumerate(node.inputs)]
+
+        def ask(name: str, question: str) -> Any:
+            asked[names.index(name), question] = None
+            return answer(names.index(name), question)
+
+        builder = Builder(node.name, node, ask)
+        results = builder.expand(names)
+        outputs = [inner for inner, outer in zip(results, node.outputs, strict=False) if outer]
+        slots = {
+            name: slot._replace(raw=False) for name, slot in zip(names, self.inputs, strict=True) if slot
+        }
+        graph = Graph(tuple(builder.nodes), {}, tuple(outputs), builder.constants).pruned()
+        plan = _plan(replace(graph, inputs=dict.fromkeys(slots, TensorType())), slots, self._inside, None)
+        if len(self) >= _REMEMBERED_BODIES:
+            self.clear()
+        self.questions, self[key(asked)] = tuple(asked), plan
+        return plan
+
+    def _inside(self, inner: Node, format: Format) -> Arithmetic:
+        if inner.pinned and format == format_of(inner.made_dtype) and np.dtype(format.dtype).itemsize == 1:
+            return Arithmetic(format=format)  # it makes codes, even where nothing else rounds
+        if inner.pinned or inner.has(Trait.PRODUCT):
+            return self.arithmetic_of(replace(inner, pinned=inner.pinned or self.node.pinned), self.declared)
+        return self.arithmetic.in_body
+
+
+def _hashable(value: Any) -> Hashable:
+    return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value

@@ -39,7 +39,7 @@ def _formats_in(graph: Graph, nodes: Sequence[Node]) -> set[Format]:
     dtypes = [
         *(type.dtype for name, type in graph.inputs.items() if name in data),
         *(array.dtype for name, array in graph.constants.items() if name in data),
-        *(node.made_dtype for node in nodes),
+        *(node.made_dtype for node in nodes if not node.has(Trait.QUANTISES)),
     ]
     inner = (float_formats(subgraph) for node in nodes for subgraph in node.subgraphs.values())
     return {format for dtype in dtypes if (format := format_of(dtype))}.union(*inner)

@@ -14,6 +14,7 @@ from fakelowp.graph.plan import Plan, resolve_as_is
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.profiles import Profile
 from fakelowp.profiles.formats import FP32, FP64
+from fakelowp.records import Trait
 
 Kinds = tuple[tuple[np.dtype, tuple[int, ...]], ...]  # the dtype and shape of each feed
 
@@ -27,7 +28,7 @@ class PlannedProgram:
         self.graph, self.profile, self.engine = graph, profile, engine
         self._plans: dict[Hashable, Plan] = {}
         self._by_kinds: dict[Kinds, Plan] = {}
-        self.is_custom = bool([engine.custom(node) for node in graph.nodes if node.domain])
+        self.is_custom = bool([engine.custom(node) for node in graph.nodes if node.is_custom])
 
     @default_flags
     def __call__(self, feeds: Mapping[str, np.ndarray], observer: Observer | None = None) -> Tensors:
@@ -55,7 +56,8 @@ class PlannedProgram:
         declared, format = plan.slots[name].format, self.profile.format
         if not declared or format == FP64:
             return FP64.dtype if declared else None
-        return (FP32 if plan.converts and not declared.holds(format) else declared).dtype
+        is_code = name in plan.graph.producers and plan.graph.producers[name].has(Trait.QUANTISES)
+        return (FP32 if plan.converts and not (is_code or declared.holds(format)) else declared).dtype
 
     def plan_for(self, kinds: Kinds) -> Plan:
         if kinds not in self._by_kinds:

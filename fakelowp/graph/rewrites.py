@@ -26,7 +26,7 @@ rewrites = Registry[Callable[["Editor", Node], Node | None]]("rewrites")
 
 def rewrite(graph: Graph, profile: Profile) -> Graph:
     """The graph after `profile.rewrites`, with the same inputs and outputs; itself if none applies."""
-    graph = _with_wide_geometry(graph, profile)
+    graph = _with_wide_geometry(_with_subgraphs_rewritten(graph, profile), profile)
     rules = [rewrites.all[name] for name in REWRITES if name in profile.rewrites]
     if not rules:
         return graph
@@ -39,6 +39,15 @@ def rewrite(graph: Graph, profile: Profile) -> Graph:
         if node:
             editor.append(node)
     return editor.finish()
+
+
+def _with_subgraphs_rewritten(graph: Graph, profile: Profile) -> Graph:
+    def rewritten(subgraph: Graph) -> Graph:
+        told = replace(subgraph, mixed=is_mixed(graph))
+        return subgraph if (result := rewrite(told, profile)) is told else result
+
+    nodes = tuple(node.with_subgraphs(rewritten) for node in graph.nodes)
+    return graph if nodes == graph.nodes else replace(graph, nodes=nodes)
 
 
 def _with_wide_geometry(graph: Graph, profile: Profile) -> Graph:
@@ -66,7 +75,7 @@ def with_baselines(graph: Graph) -> Graph:
     baselines = {
         node: found
         for node in graph.nodes
-        if node.domain and is_registered(node)
+        if node.is_custom and is_registered(node)
         if (found := CUSTOM_OPERATORS[node.op].baseline_of(node, graph.types)) is not None
     }
     if not baselines:

@@ -47,7 +47,9 @@ def as_custom(
         outputs = node.outputs[: operator.outputs]
         nodes.append(replace(node, op=operator.name, outputs=outputs, attributes=attributes, domain=DOMAIN))
     lost = graph.producers.keys() - {name for node in nodes for name in node.outputs}
-    if not any(node.domain for node in nodes) or any(name in lost for node in nodes for name in node.inputs):
+    if not any(node.is_custom for node in nodes) or any(
+        name in lost for node in nodes for name in node.inputs
+    ):
         return None
     outputs = tuple(name for name in graph.outputs if name not in lost)
     return with_backward(replace(graph, nodes=tuple(nodes), outputs=outputs), feeds)

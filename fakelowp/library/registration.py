@@ -14,7 +14,7 @@ from fakelowp.library.baseline import Baseline
 from fakelowp.library.operator import Call, Kernel, LibraryOperator
 from fakelowp.library.subgraphs import Options, SubgraphDefinition
 from fakelowp.profiles import parse_format
-from fakelowp.records import Trait, names_with
+from fakelowp.records import Trait, names_with, record_of
 
 Function = Callable[[Call], Any]
 
@@ -95,7 +95,7 @@ def _claim(name: str) -> None:
         raise Error(f"{name!r} cannot name an operator or a backend: use letters, digits and '_'")
     if name in CUSTOM_OPERATORS:
         raise Error(f"the name {name!r} is registered twice")
-    if name in names_with(Trait.COMPUTES | Trait.MOVES | Trait.COMPARES):
+    if name in names_with(Trait.COMPUTES | Trait.MOVES | Trait.COMPARES) and not record_of(name).body:
         raise Error(f"{name!r} is a built-in operator; choose another name, and make {name} its baseline")
 
 

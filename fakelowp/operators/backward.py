@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -28,9 +29,14 @@ class Backward(Builder):
     """Collects the nodes of one node's backward. `dy` is the gradient of its first output."""
 
     def __init__(self, node: Node, types: Types, dy: str) -> None:
-        super().__init__(f"{node.outputs[0]}.backward", node)
+        super().__init__(f"{node.outputs[0]}.backward", node, self._answer)
         self.inputs, self.x, self.y, self.dy = node.inputs, node.inputs[0], node.outputs[0], dy
         self.settings, self.types = node.settings, types
+
+    def _answer(self, name: str, question: str) -> Any:
+        if question == "value":
+            raise Unsupported(f"there is no gradient rule for {self.node.op}")
+        return self.types[name].dtype if question == "dtype" else len(self.shape(name))
 
     def number(self, value: float) -> str:
         dtype = np.dtype(self.types[self.y].dtype)
@@ -73,11 +79,13 @@ class Backward(Builder):
         return self("Where", self("Greater", self.x, 0.0), then, otherwise)
 
     def input_gradients(self) -> list[str]:
-        if rule := gradient.all.get(self.node.op):
+        if rule := gradient.all.get(self.node.full_op):
             return rule(self)
         if not self.node.operator.body:
             raise Unsupported(f"there is no gradient rule for {self.node.op}")
         copies = [name and self("Identity", name) for name in self.inputs]  # one tensor may be two inputs
+        pairs = zip(copies, self.inputs, strict=True)
+        self.types = {**self.types, **{copy: self.types[name] for copy, name in pairs if name}}
         y = self.expand(copies)[0]
         types = Inference(
             {name: self.types[name] for name in self.inputs if name}, self.constants, self.nodes

@@ -115,7 +115,7 @@ def scan_samples(
 
 def not_emulated(graph: Graph, profile: Profile) -> list[Node]:
     emulator = Emulator(profile)
-    return [node for node in graph.nodes if node.domain or not emulator.supports(node, graph)]
+    return [node for node in graph.nodes if node.is_custom or not emulator.supports(node, graph)]
 
 
 def _has_nan(array: np.ndarray) -> bool:

@@ -89,7 +89,7 @@ class Stepper:
         """Whether the profile can make any difference to the node."""
         if self._falls_back(node):
             return any(format.is_narrow for name in node.inputs if name and (format := self._format(name)))
-        return node not in self._moves and not node.domain
+        return node not in self._moves and not node.is_custom
 
     def _falls_back(self, node: Node) -> bool:
         return not Emulator(self._narrow).supports(node, self.graph)

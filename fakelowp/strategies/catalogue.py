@@ -34,7 +34,8 @@ def _fake(name: str, twin: Builder) -> Builder:
 BUILDERS = cases.all | {alias: cases.all[name] for alias, name in SAME_CASES.items()}
 BUILDERS |= {name: _fake(name, cases.all[fake.twin]) for name, fake in FAKES.items()}
 # What a sweep covers when no operator is named. The other names are special cases or parts of these.
-DEFAULT = (*names_with(Trait.COMPUTES), *nets.all)
+# Those in a domain are one runtime's own.
+DEFAULT = (*(name for name in names_with(Trait.COMPUTES) if "." not in name), *nets.all)
 
 _EXHAUSTIVE_AT, _EXHAUSTIVE_EVERY = 10, 100
 _GOLDEN_RATIO = 1.618033988749895

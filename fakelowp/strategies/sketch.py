@@ -214,6 +214,7 @@ class Sketch:
         **attributes: Any,
     ) -> Drawn:
         """Adds a node, and returns its first output, which has this shape. `also` names the others."""
+        domain, _, op = op.rpartition(".")
         name = self._scope + op.lower()
         while any(node.name == name for node in self.nodes):
             name += "_"
@@ -226,7 +227,7 @@ class Sketch:
             if value is not None
         }
         outputs = (name, *(f"{name}_{each}" for each in also))
-        self.nodes.append(Node(op, tuple(names), outputs, given, pinned=self.pinned))
+        self.nodes.append(Node(op, tuple(names), outputs, given, domain=domain, pinned=self.pinned))
         result = Drawn(name, tuple(shape))
         if is_float:
             self.floats.append(result)

@@ -108,12 +108,7 @@ def test_functions_that_recurse_or_explode_are_refused():
         ("{ y = Softmax<axes = 0>(x) }", "did you mean 'axis'"),
         ("{ y = Softmax<axis = 0.5>(x) }", "must be of type int"),
         ("{ y = Cast<to = 999>(x) }", "unknown element type"),
-        ("{ a = Tan(x)  b = Tan(a)  y = local.Odd(b) }", r"Tan \('a' and 1 more\), local.Odd \('y'\)"),
-        (
-            "<bool c = {1}> { a = Tan(x)  y = If<then_branch = t () => (z) { z = Neg(a) },"
-            " else_branch = e () => (z) { z = Abs(a) }>(c) }",
-            r"If \('y'\), Tan \('a'\)",
-        ),
+        ("{ a = Odd(x)  b = Odd(a)  y = local.Odd(b) }", r"Odd \('a' and 1 more\), local.Odd \('y'\)"),
     ],
 )
 def test_bad_graphs_are_refused_with_the_cause(body, message):

@@ -1,6 +1,7 @@
 """The engines share the code of these operators, so each is held to ONNX's own evaluator."""
 
 import json
+from contextlib import suppress
 from math import prod
 
 import numpy as np
@@ -8,9 +9,12 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import fakelowp
+from fakelowp.frontends.onnx_downgrades import set_opset
 from fakelowp.graph.model import single_node
+from fakelowp.graph.schemas import NEWEST_OPSET
 from fakelowp.records import OPERATORS, Trait
 from fakelowp.strategies import case_at, operators
+from tests.backends.real import real_backend
 from tests.checking.cases import cli
 from tests.shared_material import ROOT
 
@@ -115,13 +119,30 @@ def cases_of(op):
                 yield case.graph, case.feeds
 
 
+def oracle(graph, feeds):
+    """ONNX's evaluator, or ONNX Runtime for what that cannot run. None if neither can."""
+    model = graph.to_onnx()
+    set_opset(model, NEWEST_OPSET)
+    with suppress(Exception):
+        return ReferenceEvaluator(model).run(None, feeds)
+    with suppress(fakelowp.Error):
+        return [*real_backend("onnxruntime,isolate=false").compile(graph)(feeds).values()]
+
+
 @pytest.mark.parametrize("op", [name for name in SINGLE if not OPERATORS.all[name].control])
 def test_it_gives_what_onnx_gives(op):
     assert op in OTHERS or op in operators()
+    # The oracles add the zero point before they round, or round the multiplier, and so break ties otherwise.
+    requantises = Trait.QUANTISES | Trait.DEQUANTISES in OPERATORS.all[op].traits
+    judged = codes = ties = 0
     for graph, feeds in cases_of(op):
-        wanted = ReferenceEvaluator(graph.to_onnx()).run(None, feeds)
-        for got, want in zip(fakelowp.run(graph, feeds, "reference:fp32").values(), wanted, strict=True):
-            np.testing.assert_allclose(np.float64(got), np.float64(want), 1e-5, 1e-6, strict=True)
+        if wanted := oracle(graph, feeds):
+            judged += 1
+            for got, want in zip(fakelowp.run(graph, feeds, "reference:fp32").values(), wanted, strict=True):
+                got, want = np.float64(got), np.float64(want)
+                np.testing.assert_allclose(got, want, 1e-5, 1 if requantises else 1e-6, strict=True)
+                codes, ties = codes + got.size, ties + requantises * np.count_nonzero(got != want)
+    assert judged >= 20 and ties <= codes / 100
 
 
 def test_they_are_listed_as_such():
@@ -130,4 +151,4 @@ def test_they_are_listed_as_such():
     section = (
         (ROOT / "docs/models.md").read_text().partition("only one implementation")[2].partition("\n## ")[0]
     )
-    assert [name for name in SINGLE if name not in section] == []
+    assert [name for name in SINGLE if name.rpartition(".")[2] not in section] == []

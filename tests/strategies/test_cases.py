@@ -44,7 +44,7 @@ def test_cases_are_valid_and_contain_their_operator(operator):
         for name, array in outputs.items():
             assert case.graph.types[name].shape in (array.shape, None), case
         assert operator not in names_with(Trait.COMPUTES) or operator in {
-            node.op for node in case.graph.nodes
+            node.full_op for node in case.graph.nodes
         }
         assert all(bool(node.pinned) == (operator in FAKES) for node in case.graph.nodes)
 

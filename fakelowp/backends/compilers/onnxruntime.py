@@ -12,7 +12,7 @@ import onnx
 
 from fakelowp.backends.compilers.base import Compiler, Executable, trains
 from fakelowp.backends.runtime import Shortcuts
-from fakelowp.errors import Error, unknown
+from fakelowp.errors import Error, Unsupported, unknown
 from fakelowp.frontends.onnx_downgrades import set_opset
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.export import bytes_or_path
@@ -152,6 +152,8 @@ def _provider_named(text: str) -> str:
 def _to_value(array: np.ndarray) -> Any:
     if array.dtype.isbuiltin == 1:
         return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    if re.match(r"u?int[24]|float[46]_", array.dtype.name):
+        raise Unsupported(f"onnxruntime cannot be fed {array.dtype}, which it packs")
     element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
     return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), element)
 
@@ -161,4 +163,5 @@ def _to_array(value: Any) -> np.ndarray:
     if dtype.isbuiltin == 1:
         return np.array(value.numpy())
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    return np.frombuffer(data, dtype).reshape(value.shape()).copy()
+    stored = onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
+    return onnx.numpy_helper.to_array(stored).copy()

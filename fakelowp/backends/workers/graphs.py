@@ -23,14 +23,17 @@ def types_from_message(message: Message) -> dict[str, TensorType]:
 
 def graph_to_message(graph: Graph) -> Message:
     return _fields(graph) | {
-        "nodes": list(map(_fields, graph.nodes)),
+        "nodes": [_fields(node.with_subgraphs(graph_to_message)) for node in graph.nodes],
         "inputs": types_to_message(graph.inputs),
         "sources": (),  # a worker has no use for the files that the graph came from
     }
 
 
 def graph_from_message(message: Message) -> Graph:
-    nodes = tuple(Node(**node) for node in message["nodes"])
+    def decoded(attributes: Message) -> Message:
+        return {name: graph_from_message(x) if isinstance(x, dict) else x for name, x in attributes.items()}
+
+    nodes = tuple(Node(**node | {"attributes": decoded(node["attributes"])}) for node in message["nodes"])
     return replace(Graph(**message), nodes=nodes, inputs=types_from_message(message["inputs"]))
 
 

@@ -49,7 +49,7 @@ class Isolated:
         if graph not in self._supported:
             self._supported[graph] = dict(zip(graph.nodes, self._ask("supports", graph), strict=True))
         supported = self._supported[graph][node]
-        if not supported and self.abilities.profile and node.domain and is_registered(node):
+        if not supported and self.abilities.profile and node.is_custom and is_registered(node):
             raise Error(f"{node} was registered from Python, so the worker of {self.name} cannot run it")
         return supported
 

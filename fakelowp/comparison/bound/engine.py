@@ -1,14 +1,15 @@
 """The bound as an engine, which carries intervals through a plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from fakelowp.backends.builtin import Exact
 from fakelowp.comparison.bound.claims import Claim, Precision, default_claim, profile_claim, rule
-from fakelowp.comparison.bound.intervals import ANYTHING, ZERO, Array, Interval, also, exactly, hull
+from fakelowp.comparison.bound.intervals import ANYTHING, ZERO, Array, Interval, also, exactly, hull, jumping
 from fakelowp.comparison.bound.tables import table_range
 from fakelowp.comparison.bound.values import (
     Value,
@@ -23,6 +24,7 @@ from fakelowp.comparison.ulps import nearest
 from fakelowp.errors import Unsupported
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.execution import Engine, Observer, execute
+from fakelowp.graph.nodes import nested
 from fakelowp.graph.plan import Step, resolve_as_is
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.profiles import Arithmetic, Format, Profile, Rounding
@@ -37,8 +39,8 @@ def enclose(
     graph: Graph, feeds: Mapping[str, Array], observed: Mapping[str, Array], claimed: Profile | Format | None
 ) -> tuple[dict[str, Value], Mapping[str, Array]]:
     """The values that each output may have, even if nodes are folded into weights, and its exact ones."""
-    for node in graph.nodes:
-        if node.domain or node.has(Trait.PREPARES):
+    for node in nested(graph.nodes):
+        if node.is_custom or node.has(Trait.PREPARES):
             raise Unsupported(f"the bound criterion cannot work out the error of {node}")
     graph = (rewrite(graph, claimed) if isinstance(claimed, Profile) else graph).bound_to(feeds)
     written = IntervalEngine(graph, feeds, observed, claimed)
@@ -118,8 +120,13 @@ class IntervalEngine(Engine[Any]):
 
     def array(self, value: Value) -> Array:
         if (array := certain(value)) is None:
-            raise Unsupported("within the bound, it could take either branch")
+            raise Unsupported("within the bound, what decides its course could have several values")
         return array
+
+    def moved(self, move: Callable[..., Array], *values: Value) -> Value:
+        if not any(isinstance(value, Interval) for value in values):
+            return move(*values)
+        return Interval(*(move(*each) for each in zip(*(as_interval(x).fields for x in values), strict=True)))
 
     def round(self, value: Value, rounding: Rounding, step: Step) -> Interval:
         return Precision(rounding).storing(as_interval(value))
@@ -150,7 +157,7 @@ class IntervalEngine(Engine[Any]):
         node, claim = step.node, self._claim(step.node, step.arithmetic)
         if step.operator.control:
             return self.run_regions(step, inputs, None)
-        kept = node.positions_of(*UNROUNDED) if node.has(Trait.COMPUTES) else ()
+        kept = node.positions_of(*UNROUNDED) if node.has(Trait.COMPUTES) or step.regions else ()
         inputs = [
             claim.input.storing(as_interval(x)) if slot and slot.format and at not in kept else x
             for at, (x, slot) in enumerate(zip(inputs, step.inputs, strict=True))
@@ -180,6 +187,10 @@ class IntervalEngine(Engine[Any]):
         if step.writes:
             return self.round(value, step.writes, step)
         dtype, _ = self._types[step.node.outputs[0]]
+        if dtype == ml_dtypes.float8_e8m0fnu:  # its casts never fall as the magnitude rises
+            x, like = abs(as_interval(value)), [np.zeros((), dtype)] * (len(step.inputs) - 1)
+            ends = (step.operator.exactly([end, *like], step.attributes)[0] for end in (x.lower, x.upper))
+            return jumping(hull(*map(exactly, ends)).flagged(x.flags), x.narrow)
         return (
             settled(to_integers(value, dtype), dtype) if isinstance(value, Interval) else value.astype(dtype)
         )

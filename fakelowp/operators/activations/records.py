@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from fakelowp.errors import unknown
-from fakelowp.graph.builder import Builder, onnx_body
+from fakelowp.graph.builder import Builder
 from fakelowp.graph.shapes import axis_of, require_broadcast
+from fakelowp.operators.bodies import onnx_body
 from fakelowp.operators.elementwise.records import UNARY
 from fakelowp.records import Trait, record
 

@@ -1,6 +1,6 @@
-"""Records of the operators whose results are exact once their floats are rounded, and of If."""
+"""Records of the operators whose results are exact once their floats are rounded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -49,17 +49,6 @@ def bit_shift(x: np.ndarray, amount: np.ndarray, direction: str) -> np.ndarray:
     return x << amount if direction == "LEFT" else x >> amount
 
 
-def _branch(
-    subgraphs: Mapping[str, Callable[..., Any]],
-    read: Callable[[Any], np.ndarray],
-    condition: Any,
-    *captured: Any,
-) -> Any:
-    if (truth := read(condition)).size != 1:
-        raise Error(f"the condition must be one value, not of shape {list(truth.shape)}")
-    return subgraphs["then_branch" if truth.item() else "else_branch"](*captured)
-
-
 _TESTS: dict[str, Any] = {
     "Equal": np.equal,
     "Less": np.less,
@@ -87,5 +76,3 @@ _BITS: dict[str, Any] = {
 }
 for _name, _function in (_BITS | {"BitwiseNot": np.invert, "BitShift": bit_shift}).items():
     record(_name, Trait.NONE, check=check_broadcast, exact=_function)
-
-record("If", Trait.NONE, roles=(Role.INDEX, Role.DATA), control=_branch)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -227,6 +228,15 @@ def _target(to: int, **_: Any) -> np.dtype:
     return tensor_dtype_to_np_dtype(to)
 
 
+def _cast(x: np.ndarray, dtype: np.dtype, saturate: int = 1, round_mode: str = "up", **_: Any) -> np.ndarray:
+    if dtype != ml_dtypes.float8_e8m0fnu:
+        return x.astype(dtype)
+    fraction, exponent = np.frexp(np.abs(x.astype(np.float64)))  # e8m0 holds a power of two, less 127
+    rises = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}[round_mode]
+    code = np.where(fraction == 0, 0, np.where(np.isfinite(fraction), exponent + 126 + rises, 255))
+    return np.where(np.isnan(fraction), 255, code.clip(0, 255 - saturate)).astype(np.uint8).view(dtype)
+
+
 def _move(name: str, exact: Callable[..., Any], traits: Trait = Trait.NONE, **facts: Any) -> Operator:
     return record(name, Trait.MOVES | traits, exact=exact, **{"roles": (DATA, INDEX), **facts})
 
@@ -263,7 +273,12 @@ _move("Compress", lambda x, condition, axis=None: np.compress(condition, x, axis
 _move("Where", np.where, roles=(INDEX, DATA), check=check_broadcast)
 _move("Trilu", trilu)
 for _name, _scatter in (("ScatterElements", scatter_elements), ("ScatterND", scatter_nd)):
-    _move(_name, _scatter, roles=(DATA, INDEX, DATA), takes=lambda reduction="none", **_: reduction == "none")
+    _move(
+        _name,
+        _scatter,
+        roles=(DATA, INDEX, DATA),
+        takes=lambda *_, reduction="none", **__: reduction == "none",
+    )
 
 _move("Pad", pad, roles=(DATA, INDEX, DATA, INDEX), since={"wrap": 19})
 _move("Range", range_, Trait.FLOAT_SHAPE | Trait.STAYS_WIDE, roles=(DATA,))
@@ -276,5 +291,5 @@ _move(
 )
 
 # A cast to a float type is a rounding, which is the engine's; `exact` serves the other types.
-record("Cast", Trait.CASTS, makes=_target, exact=lambda x, **attributes: x.astype(_target(**attributes)))
-record("CastLike", Trait.CASTS, exact=lambda x, like, **_: x.astype(like.dtype))
+record("Cast", Trait.CASTS, makes=_target, exact=lambda x, **how: _cast(x, _target(**how), **how))
+record("CastLike", Trait.CASTS, exact=lambda x, like, **how: _cast(x, like.dtype, **how))

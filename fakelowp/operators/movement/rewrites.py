@@ -31,6 +31,8 @@ def making(node: Node, dtype: np.dtype, convert: Callable[[np.ndarray, np.dtype]
     if node.op == "ConstantOfShape":
         return replace(node, attributes={"value": convert(node.attributes.get("value", np.zeros(1)), dtype)})
     to = cast_node("", "", dtype).attributes
+    if node.operator.typed_by:
+        return replace(node, attributes={**node.attributes, node.operator.typed_by: to["to"]})
     return replace(node, op="Cast", inputs=node.inputs[:1], attributes={**node.attributes, **to})
 
 

@@ -11,7 +11,7 @@ from fakelowp.strategies.sketch import BATCH_ONLY, Drawn, Layer, Probe, Sketch, 
 IMAGE_RANKS = (3, 4, 4, 4, 4, 4, 5)
 
 
-def _window(s: Sketch, x: Drawn) -> dict[str, Any]:
+def any_window(s: Sketch, x: Drawn) -> dict[str, Any]:
     """Attributes of a window that fits, and that never lies wholly in the padding."""
     axes = []
     dilated = s.rarely("dilated", 4)
@@ -33,7 +33,7 @@ def _window(s: Sketch, x: Drawn) -> dict[str, Any]:
     return {**window, "pads": befores + afters}
 
 
-def _counts(x: Drawn, kernel_shape: tuple[int, ...], **window: Any) -> tuple[int, ...]:
+def counts_of(x: Drawn, kernel_shape: tuple[int, ...], **window: Any) -> tuple[int, ...]:
     return place_windows(x.shape[2:], kernel_shape, **window).counts
 
 
@@ -49,12 +49,12 @@ def convolve(s: Sketch, x: Drawn, filters: int, group: int = 1, **window: Any) -
     shape = (filters, x.shape[1] // group, *window["kernel_shape"])
     w = s.parameter("w", shape, weight_scale(prod(shape[1:])))
     bias = s.addend("b", (filters,)) if s.pick("bias", (False, True, True)) else None
-    return s.add("Conv", [x, w, bias], (x.shape[0], filters, *_counts(x, **window)), group=group, **window)
+    return s.add("Conv", [x, w, bias], (x.shape[0], filters, *counts_of(x, **window)), group=group, **window)
 
 
 def conv(s: Sketch, x: Drawn) -> Drawn:
     group, filters = _groups(s, x)
-    return convolve(s, x, group * filters, group, **_window(s, x))
+    return convolve(s, x, group * filters, group, **any_window(s, x))
 
 
 def _conv_transpose(s: Sketch, x: Drawn) -> Drawn:
@@ -84,11 +84,11 @@ def _conv_transpose(s: Sketch, x: Drawn) -> Drawn:
 
 
 def _pool(op: str, s: Sketch, x: Drawn) -> Drawn:
-    window = _window(s, x)
+    window = any_window(s, x)
     if "pads" in window and "dilations" not in window and s.rarely("ceil_mode", 4):
         window["ceil_mode"] = 1
     counted = s.pick("count_include_pad", (None, 1)) if op == "AveragePool" else None
-    return s.add(op, [x], (*x.shape[:2], *_counts(x, **window)), count_include_pad=counted, **window)
+    return s.add(op, [x], (*x.shape[:2], *counts_of(x, **window)), count_include_pad=counted, **window)
 
 
 def global_pool(op: str, s: Sketch, x: Drawn) -> Drawn:
