@@ -39,7 +39,6 @@ def _elu(unit: Unit, x: Array, alpha: float) -> Array:
 
 unary("Relu", lambda unit, x: relu(x))
 unary("Sigmoid", _sigmoid)
-unary("Softplus", _softplus)
 unary("Softsign", lambda unit, x: unit.div(x, unit.add(1, np.abs(x))))
 unary("Mish", lambda unit, x: unit.mul(x, unit.call(np.tanh, _softplus(unit, x))))
 unary("HardSwish", lambda unit, x: unit.mul(x, _ramp(unit, x, 1 / 6, 0.5)))
@@ -78,8 +77,19 @@ def swish(unit: Unit, x: Array, *, alpha: float) -> Array:
     return R(unit.mul(x, _sigmoid(unit, unit.mul(alpha, x))))
 
 
+@operator("Softplus")
+def softplus(unit: Unit, x: Array) -> Array:
+    if unit.arithmetic.functions == "glow":
+        return unit.result(unit.wide_call(np.log, 1 + unit.wide_call(np.exp, x)))
+    return unit.result(_softplus(unit, x))
+
+
 @operator("Gelu")
 def gelu(unit: Unit, x: Array, *, approximate: str) -> Array:
+    if unit.arithmetic.functions == "glow":
+        R = unit.result
+        u = R(R(x + R(R(x * R(x * x)) * R(unit.wide(0.044715)))) * R(unit.wide(math.sqrt(2 / math.pi))))
+        return R(R(R(0.5) * R(R(unit.wide_call(np.tanh, u)) + 1)) * x)
     if approximate == "none":
         odd = unit.call(erf, unit.mul(x, math.sqrt(0.5)))
     else:

@@ -28,12 +28,10 @@ _binary("Div", Unit.div)
 
 unary("Neg", lambda unit, x: -x)
 unary("Abs", lambda unit, x: np.abs(x))
-unary("Sign", lambda unit, x: np.where(x == 0, x, np.sign(x)))
 unary("Floor", lambda unit, x: np.floor(x))
 unary("Ceil", lambda unit, x: np.ceil(x))
 unary("Round", lambda unit, x: np.rint(x))
 unary("Reciprocal", lambda unit, x: unit.div(1, x))
-unary("Sqrt", Unit.sqrt)
 
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {"Erf": erf, "Tanh": np.tanh}
 _FUNCTIONS |= {"Exp": np.exp, "Expm1": np.expm1, "Log": np.log, "Log1p": np.log1p}
@@ -41,6 +39,18 @@ _FUNCTIONS |= {"Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Asin": np.asin, "Ac
 _FUNCTIONS |= {"Sinh": np.sinh, "Cosh": np.cosh, "Asinh": np.asinh, "Acosh": np.acosh, "Atanh": np.atanh}
 for _name, _function in _FUNCTIONS.items():
     unary(_name, partial(lambda function, unit, x: unit.call(function, x), _function))
+
+
+@operator("Sign")
+def sign(unit: Unit, x: Array) -> Array:
+    return unit.result(np.where(np.abs(x) > 0, np.sign(x), 0 if unit.arithmetic.functions == "glow" else x))
+
+
+@operator("Sqrt")
+def root(unit: Unit, x: Array) -> Array:
+    return (
+        power(unit, x, unit.wide(0.5)) if unit.arithmetic.functions == "glow" else unit.result(unit.sqrt(x))
+    )
 
 
 @operator("Pow")
@@ -62,6 +72,9 @@ def sum_(unit: Unit, *inputs: Array) -> Array:
 
 @operator("Mean")
 def mean(unit: Unit, *inputs: Array) -> Array:
+    if unit.arithmetic.sum == "glow":
+        R, H = unit.result, unit.unclipped
+        return R(R(reduce(lambda s, x: H(s + x), inputs, unit.wide(0))) / R(len(inputs)))
     return unit.result(unit.div(reduce(unit.add, inputs), len(inputs)))
 
 

@@ -33,8 +33,8 @@ def quantise(unit: Unit, x: Array, y_scale: Array, y_zero: Array) -> Array:
     H, (S, P) = unit.unclipped, _scalars(unit, y_scale, y_zero)
     if unit.arithmetic.int8 == "nnpi":
         return saturated(away(unit.fused(x, H(1 / S), H(unit.wide(P)))))
-    if unit.arithmetic.int8 == "glow":
-        return saturated(np.rint(x / S + (P - 128)) + 128)
+    if unit.arithmetic.int8.startswith("glow"):
+        return saturated(np.where(np.isfinite(x), np.rint(x / S + (P - 128)) + 128, 0))
     return saturated(np.rint(x / S) + P)
 
 
@@ -106,14 +106,15 @@ def int8_fc(
     left, right = (x.astype(np.int64) - z_x).astype(np.float64), (w.astype(np.int64) - z_w).astype(np.float64)
     acc = (left @ right.T).astype(np.int64)
     if b is not None and b.dtype.kind not in "iu":
-        acc += as_int32(np.rint(unit.wide(b) / t if recipe == "glow" else unit.wide(b) * (1 / t)))
-    elif b is not None and recipe == "glow" and b_scale is not None and b_zero is not None:
+        b = unit.input(b, 8) if recipe == "glow" else unit.wide(b)
+        acc += as_int32(np.rint(b / t if recipe.startswith("glow") else b * (1 / t)))
+    elif b is not None and recipe.startswith("glow") and b_scale is not None and b_zero is not None:
         s_b, z_b = _scalars(unit, b_scale, b_zero)
         acc += as_int32(away(unit.wide(b.astype(np.int64) - z_b) * (s_b / t)))
     elif b is not None:
         acc += b.astype(np.int64)
 
-    if recipe == "glow":
+    if recipe.startswith("glow"):
         return saturated(away(unit.wide(acc) * (t / S)) + P)
     if recipe == "nnpi" or engine == "DNNLOWP":
         return saturated(np.rint(unit.wide(acc) * (t / S)) + P)

@@ -35,6 +35,13 @@ def _reduce(name: str, formula: Callable[[Unit, Array], Array]) -> None:
     operator(name)(partial(over_axes, lambda unit, rows: unit.result(formula(unit, rows))))
 
 
+def _largest(unit: Unit, x: Array) -> Array:
+    """For Glow, the first of two equal zeros."""
+    return (
+        x[np.arange(len(x)), x.argmax(axis=1)] if unit.arithmetic.maximum == "glow" and x.size else largest(x)
+    )
+
+
 def _log_sum_exp(unit: Unit, x: Array) -> Array:
     peak = largest(x)
     shift = np.where(np.isfinite(peak), peak, 0)
@@ -43,8 +50,8 @@ def _log_sum_exp(unit: Unit, x: Array) -> Array:
 
 _reduce("ReduceSum", total)
 _reduce("ReduceMean", average)
-_reduce("ReduceMax", lambda unit, x: largest(x))
-_reduce("ReduceMin", lambda unit, x: -largest(-x))
+_reduce("ReduceMax", _largest)
+_reduce("ReduceMin", lambda unit, x: -_largest(unit, -x))
 _reduce("ReduceProd", lambda unit, x: reduce(unit.mul, x.T, np.ones(len(x), x.dtype)))
 _reduce("ReduceSumSquare", lambda unit, x: total(unit, unit.mul(x, x)))
 _reduce("ReduceL1", lambda unit, x: total(unit, np.abs(x)))

@@ -39,7 +39,7 @@ class Knob:
     def parse(self, given: object) -> Any:
         text = str(given).strip().lower()
         if self.values is Format:
-            return parse_format(text)
+            return None if (self.name, text) == ("accumulator", "format") else parse_format(text)
         if self.values is bool:
             if text not in ("true", "false", "1", "0"):
                 raise Error(f"{self.name} must be true or false, not {given!r}")
@@ -88,7 +88,9 @@ class Arithmetic:
     product_subnormals: str | None = _knob(None, SUBNORMALS, "`subnormals` for products")
     product_overflow: str | None = _knob(None, OVERFLOWS, "`overflow` for products")
 
-    accumulator: Format | None = _knob(None, Format, "The format of partial sums; `format` if unset")
+    accumulator: Format | None = _knob(
+        None, Format, "The format of partial sums; unset or `format` follows `format`"
+    )
     accumulator_rounding: str | None = _knob(None, MODES, "`rounding` for partial sums")
     accumulator_subnormals: str | None = _knob(None, SUBNORMALS, "`subnormals` for partial sums")
     accumulator_overflow: str | None = _knob(None, OVERFLOWS, "`overflow` for partial sums")
@@ -107,7 +109,7 @@ class Arithmetic:
 
     conv_order: str = _recipe("Which index of a Conv's sum moves fastest", "channels_first", "channels_last")
     padding: str = _recipe("Whether a Conv multiplies its padding or skips it", "zeros", "skip")
-    sum: str = _recipe("The recipe of Sum", "stepwise", "nnpi", "glow")
+    sum: str = _recipe("The recipe of Sum and Mean", "stepwise", "nnpi", "glow")
     batch_norm: str = _recipe(
         "The recipe of BatchNormalization", "stepwise", "textbook", "fused", "lowered", "wide_variance"
     )
@@ -115,8 +117,9 @@ class Arithmetic:
     softmax: str = _recipe("The recipe of Softmax", "stepwise", "glow")
     swish: str = _recipe("The recipe of Swish", "stepwise", "glow")
     logit: str = _recipe("The recipe of Logit", "stepwise", "nnpi", "glow")
-    maximum: str = _recipe("How MaxPool treats NaN and equal values", "ieee", "glow")
-    int8: str = _recipe("The recipe of the int8 operators", "caffe2", "nnpi", "glow")
+    functions: str = _recipe("The recipe of Gelu, Softplus, Sign and Sqrt", "stepwise", "glow")
+    maximum: str = _recipe("How MaxPool, ReduceMax and ReduceMin treat NaN and equal values", "ieee", "glow")
+    int8: str = _recipe("The recipe of the int8 operators", "caffe2", "nnpi", "glow", "glow_wide_bias")
     sparse_lengths: str = _recipe(
         "The recipe of the SparseLengths operators",
         "stepwise",

@@ -20,7 +20,13 @@ MAX_TENSOR_CORE_BLOCK = 1024
 # In the order in which they are tried on each node.
 REWRITES = (
     *("glow_defaults", "fold_constants", "fold_batch_norm", "fold_scale_and_shift", "matmul_add_to_gemm"),
-    *("cancel_quantize_pairs", "fuse_layer_norm_affine", "fuse_int8"),
+    *(
+        "drop_single_sums",
+        "cancel_quantize_pairs",
+        "requantize_int8_fc",
+        "fuse_layer_norm_affine",
+        "fuse_int8",
+    ),
 )
 
 Knobs = Mapping[str, Any]
@@ -145,7 +151,7 @@ def _without_sites(knobs: Knobs, forced: Knobs, narrow_sums: bool) -> dict[str, 
 
 
 def _plain(value: Any) -> Any:
-    return value.name if isinstance(value, Format) else value
+    return value.name if isinstance(value, Format) else "format" if value is None else value
 
 
 def _plain_knobs(knobs: Knobs) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def test_the_sample_is_small_and_has_all_55_fake_operators():
     assert len(covered) == 55
 
 
-@pytest.mark.parametrize("name", ["fakelowp", "glow"])
+@pytest.mark.parametrize("name", ["fakelowp", "glow", "glow-rules"])
 def test_the_sample_has_every_operator_of_the_whole_set(name):
     def operators(folder):
         return {path.name.split("__")[0] for path in folder.glob("*.npz")}
@@ -46,7 +46,8 @@ def test_sample_as_models(engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
-    ("folder", "profile"), [("glow", "glow"), ("glow/rev2020", "glow,batch_norm=lowered")]
+    ("folder", "profile"),
+    [("glow", "glow"), ("glow-rules", "glow"), ("glow/rev2020", "glow,batch_norm=lowered")],
 )
 def test_sample_of_glow(engine, folder, profile, monkeypatch):
     monkeypatch.setenv("FAKELOWP_BACKEND", f"{engine}:{profile}")
@@ -60,7 +61,7 @@ def test_another_rounding_fails_the_sample(monkeypatch):
 
 @pytest.mark.parametrize(
     ("folder", "options", "count"),
-    [("fakelowp", [], 1124), ("fakelowp", ["--lowered"], 353), ("glow", [], 257)],
+    [("fakelowp", [], 1124), ("fakelowp", ["--lowered"], 353), ("glow", [], 257), ("glow-rules", [], 18)],
 )
 def test_every_golden_through_the_caffe2_api(folder, options, count):
     command = [
@@ -79,7 +80,11 @@ def test_every_fake_golden_on_the_emulator():
 
 @pytest.mark.parametrize(
     ("folder", "backend"),
-    [("glow", "reference:glow"), *(("glow/rev2020", f"{each}:glow,batch_norm=lowered") for each in ENGINES)],
+    [
+        ("glow", "reference:glow"),
+        ("glow-rules", "reference:glow"),
+        *(("glow/rev2020", f"{each}:glow,batch_norm=lowered") for each in ENGINES),
+    ],
 )
 def test_every_glow_golden_on_the_other_backends(folder, backend, monkeypatch):
     monkeypatch.setenv("FAKELOWP_BACKEND", backend)

@@ -70,12 +70,14 @@ def swish(claim: Claim, x: Interval, alpha: float = 1.0) -> Interval:
 def softplus(claim: Claim, x: Interval) -> Interval:
     """As log(1 + t), which loses a small t, or after taking a multiple of log(2) out of x."""
     y = claim.step(claim.library(rising(lambda end: np.logaddexp(end, 0), x)), 4)
+    if claim.recipe == "glow":
+        y = also(y, x.upper > np.log(claim.wide.largest) - 1, exactly(np.inf))
     return y.widened(2 * claim.step.unit + 2 * claim.wide.unit * np.minimum(x.most, _EXP_RANGE))
 
 
 @rule("Gelu")
 def gelu(claim: Claim, x: Interval, approximate: str) -> Interval:
-    if approximate == "tanh":
+    if approximate == "tanh" or claim.recipe == "glow":
         cubic = x + claim.step(claim.scalar(0.044715) * claim.step(rising(lambda end: end**3, x), 2))
         odd = tanh(claim, claim.step(claim.scalar(math.sqrt(2 / math.pi)) * cubic, 2))
     else:

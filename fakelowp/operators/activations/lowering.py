@@ -41,7 +41,6 @@ lower_unary(
     {
         "Relu": Steps.relu,
         "Sigmoid": _sigmoid,
-        "Softplus": _softplus,
         "Softsign": lambda s, x: s.div(x, s.add(1, apply("absolute", x))),
         "Mish": lambda s, x: s.mul(x, s.function("tanh", s.named("softplus", _softplus(s, x)))),
         "HardSwish": lambda s, x: s.mul(x, _hard_sigmoid(s, x, 1 / 6, 0.5)),
@@ -81,14 +80,24 @@ def swish(s: Steps, x: Tensor, *, alpha: float) -> Tensor:
     return s.result(s.mul(x, s.named("sigmoid", _sigmoid(s, s.mul(alpha, x)))))
 
 
+@lowers("Softplus")
+def softplus(s: Steps, x: Tensor) -> Tensor:
+    if s.arithmetic.functions == "glow":
+        return s.narrowed.function("log", s.wide.add(1, s.named("exp", s.wide.function("exp", x))))
+    return s.result(_softplus(s, x))
+
+
 @lowers("Gelu")
 def gelu(s: Steps, x: Tensor, *, approximate: str) -> Tensor:
-    if approximate == "none":
+    as_glow = s.arithmetic.functions == "glow"
+    s = s.narrowed if as_glow else s
+    if approximate == "none" and not as_glow:
         gate = s.function("erf", s.mul(x, math.sqrt(0.5)))
     else:
         cube = s.named("cube", s.mul(s.mul(x, x), x))
         gate = s.function("tanh", s.mul(math.sqrt(2 / math.pi), s.add(x, s.mul(0.044715, cube))))
-    return s.result(s.mul(s.mul(0.5, x), s.add(1, gate)))
+    first, last = (s.add(1, gate), x) if as_glow else (x, s.add(1, gate))
+    return s.result(s.mul(s.mul(0.5, first), last))
 
 
 def _between(s: Steps, x: Tensor, low: Tensor, high: Tensor) -> Tensor:

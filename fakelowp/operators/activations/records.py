@@ -30,9 +30,10 @@ record("Elu", UNARY, attributes={"alpha": 1.0})
 record("Selu", UNARY, attributes={"alpha": 1.67326319, "gamma": 1.05070102})
 record("HardSigmoid", UNARY, attributes={"alpha": 0.2, "beta": 0.5})
 record("Swish", UNARY, attributes={"alpha": 1.0}, recipe="swish")
-record("Gelu", UNARY, attributes={"approximate": "none"}, check=_check_approximation)
+record("Gelu", UNARY, attributes={"approximate": "none"}, recipe="functions", check=_check_approximation)
+record("Softplus", UNARY, recipe="functions")
 record("Logit", UNARY | Trait.OWN, attributes={"epsilon": 1e-6}, results=("float",), recipe="logit")
-for _name in ("Sigmoid", "HardSwish", "Softplus", "Softsign", "Mish"):
+for _name in ("Sigmoid", "HardSwish", "Softsign", "Mish"):
     record(_name, UNARY)
 record(
     "PRelu",

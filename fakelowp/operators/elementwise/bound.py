@@ -62,13 +62,18 @@ rule("Sign")(lambda claim, x: jumping(also(rising(np.sign, x), x.nan, ZERO), x.n
 rule("Floor")(lambda claim, x: jumping(rising(np.floor, x), x.narrow))
 rule("Ceil")(lambda claim, x: jumping(rising(np.ceil, x), x.narrow))
 rule("Round")(lambda claim, x: jumping(rising(np.rint, x), x.narrow))
-rule("Sqrt")(lambda claim, x: claim.wide(root(x), 2))
 rule("Max")(lambda claim, *inputs: reduce(maximum, inputs))
 rule("Min")(lambda claim, *inputs: reduce(minimum, inputs))
 
 
 def root(x: Interval) -> Interval:
     return rising(np.sqrt, x, start=0)
+
+
+@rule("Sqrt")
+def square_root(claim: Claim, x: Interval) -> Interval:
+    is_power = claim.arithmetic.functions == "glow"  # which takes -inf to +inf
+    return claim.wide(root(x), 2).flagged(PLUS_INFINITY * (is_power & (x.closed().lower == -np.inf)))
 
 
 @rule("Exp")

@@ -15,6 +15,15 @@ def _binary(operation: Callable[..., Tensor], s: Steps, a: Tensor, b: Tensor) ->
     return s.named("square", y) if a is b and operation is Steps.mul else y
 
 
+def _sign(s: Steps, x: Tensor) -> Tensor:
+    neither = ZERO if s.arithmetic.functions == "glow" else x
+    return s.where_less(x, ZERO, literal(-1), s.where_less(ZERO, x, ONE, neither))
+
+
+def _root(s: Steps, x: Tensor) -> Tensor:
+    return s.function("pow", x, literal(0.5)) if s.arithmetic.functions == "glow" else s.sqrt(x)
+
+
 def lower_unary(formulas: dict[str, Callable[[Steps, Tensor], Tensor]]) -> None:
     """Registers operators with one input and no attributes."""
     for name, formula in formulas.items():
@@ -28,12 +37,12 @@ lower_unary(
     {
         "Neg": lambda s, x: apply("negate", x),
         "Abs": lambda s, x: apply("absolute", x),
-        "Sign": lambda s, x: s.where_less(x, ZERO, literal(-1), s.where_less(ZERO, x, ONE, x)),
+        "Sign": _sign,
         "Floor": lambda s, x: apply("floor", x),
         "Ceil": lambda s, x: apply("ceiling", x),
         "Round": lambda s, x: apply("half_even", x),
         "Reciprocal": lambda s, x: s.div(1, x),
-        "Sqrt": Steps.sqrt,
+        "Sqrt": _root,
     }
 )
 for _name in FUNCTIONS:
@@ -60,6 +69,8 @@ def sum_(s: Steps, *inputs: Tensor) -> Tensor:
 
 @lowers("Mean")
 def mean(s: Steps, *inputs: Tensor) -> Tensor:
+    if s.arithmetic.sum == "glow":
+        return s.narrowed.div(s.named("sum", s.result(reduce(s.unclipped.add, inputs, ZERO))), len(inputs))
     return s.result(s.div(s.named("sum", reduce(s.add, inputs)), len(inputs)))
 
 

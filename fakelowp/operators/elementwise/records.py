@@ -46,7 +46,7 @@ _binary("Mul", Trait.FOLDS, exact=lambda a, b: a * b)
 _binary("Div", Trait.FOLDS, exact=divide)
 _broadcasting("Pow", roles=(Role.DATA, Role.PARAMETER), exact=_power)
 _broadcasting("Sum", Trait.ADDS, recipe="sum", exact=lambda *inputs: reduce(np.add, inputs))
-_broadcasting("Mean", Trait.ADDS)
+_broadcasting("Mean", Trait.ADDS, recipe="sum")
 _broadcasting("Max", exact=lambda *inputs: reduce(np.maximum, inputs))
 _broadcasting("Min", exact=lambda *inputs: reduce(np.minimum, inputs))
 record("Clip", Trait.COMPUTES, check=_check_limits, exact=_clip)
@@ -54,7 +54,8 @@ record("Clip", Trait.COMPUTES, check=_check_limits, exact=_clip)
 UNARY = Trait.COMPUTES | Trait.UNARY
 record("Neg", UNARY, exact=lambda x: -x)
 record("Abs", UNARY, exact=lambda x: np.abs(x))
-record("Sign", UNARY, exact=lambda x: np.sign(x))
+record("Sqrt", UNARY, more_knobs=("functions",))
+record("Sign", UNARY, more_knobs=("functions",), exact=lambda x: np.sign(x))
 FUNCTIONS: tuple[str, ...] = (
     "Exp",
     "Expm1",
@@ -69,5 +70,5 @@ FUNCTIONS: tuple[str, ...] = (
     "Atan",
 )
 FUNCTIONS += ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")  # C's libm has each, in lower case
-for _name in ("Floor", "Ceil", "Round", "Reciprocal", "Sqrt", *FUNCTIONS):
+for _name in ("Floor", "Ceil", "Round", "Reciprocal", *FUNCTIONS):
     record(_name, UNARY)

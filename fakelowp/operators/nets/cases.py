@@ -33,6 +33,7 @@ _NOT_IN_GRAPHS = (
     "MLP",
     "ResidualBlock",
     "Int8MLP",
+    "Int8FCChain",
     "QuantizeDequantize",
     "TanhQuantize",
     "LayerNormQuantize",
@@ -176,6 +177,12 @@ def _int8_mlp(s: Sketch, x: Drawn) -> Drawn:
     return quantised.dequantise(s, quantised.relu(s, q) if s.rarely("relu") else q)
 
 
+def _int8_fc_chain(s: Sketch) -> Drawn | quantised.Quantised:
+    x = quantised.dequantise(s, cases.all["Int8FC"](s))  # type: ignore[operator]
+    with s.scope("then"):
+        return _layer("Relu", s, x) if s.pick("relu", (False, True)) else quantised.quantise(s, x)
+
+
 @cache
 def _layers_for(rank: int) -> list[str]:
     layers = {name: each for name, each in sorted(cases.all.items()) if isinstance(each, Layer)}
@@ -217,6 +224,7 @@ _NETS: dict[str, Builder] = {
     "LayerNormQuantize": Layer(partial(_through_int8, "LayerNorm"), ROW_RANKS, -1, NEVER, 130),
     "DequantizeSwishQuantize": _int8_swish,
     "Int8MLP": Layer(_int8_mlp, (2,), -1, NEVER, 130),
+    "Int8FCChain": _int8_fc_chain,
     "Graph": _random_graph,
 }
 cases.update(_NETS)

@@ -101,6 +101,9 @@ def _into_channels(editor: Editor, node: Node, data: str, operand: str) -> Node 
     axis = tuple(transpose.attributes.get("perm") or range(rank)[::-1]).index(1) if transpose else 1
     if not _varies_only_along(editor, operand, axis, rank):
         return None
+    pixels = [size for place, size in enumerate(shape) if place not in (0, axis)]
+    if producer.op == "Conv" and (shape[axis] == 1 or set(pixels) == {1}):
+        return None
     if operand in editor.graph.constants:
         vector = editor.constant(f"{node.name}/operand", _line(editor.graph.constants[operand], axis, rank))
     else:
@@ -138,7 +141,9 @@ def _into_rows(editor: Editor, node: Node, data: str, operand: str) -> Node | No
     gamma = parameter(1, "gamma", 1)
     if node.op == "Mul":
         gamma = editor.compute(f"{node.name}/gamma", "Mul", gamma, operand)
-    beta = editor.compute(f"{node.name}/beta", node.op, parameter(2, "beta", 0), operand)
+    beta = parameter(2, "beta", 0)
+    if node.op == "Add" or _optional_input(norm, 2):  # an absent beta stays +0, whatever the factor
+        beta = editor.compute(f"{node.name}/beta", node.op, beta, operand)
     editor.remove(norm)
     return replace(norm, inputs=(norm.inputs[0], gamma, beta), outputs=(*node.outputs, *norm.outputs[1:]))
 
@@ -201,12 +206,62 @@ def cancel_quantize_pairs(editor: Editor, node: Node) -> Node | None:
     )
     if not quantise or quantise.inputs[1:] != node.inputs[1:]:
         return node
-    source, result = quantise.inputs[0], node.outputs[0]
     editor.remove(quantise)
-    editor.redirect(result, source)
-    if result not in editor.graph.outputs:
+    return _bypassed(editor, node, quantise.inputs[0])
+
+
+@rewrites("drop_single_sums")
+def drop_single_sums(editor: Editor, node: Node) -> Node | None:
+    is_single = node.op in ("Sum", "Mean") and len(node.inputs) == 1
+    return _bypassed(editor, node, node.inputs[0]) if is_single else node
+
+
+def _bypassed(editor: Editor, node: Node, source: str) -> Node | None:
+    """The node's result is `source`, unrounded."""
+    editor.redirect(node.outputs[0], source)
+    if node.outputs[0] not in editor.graph.outputs:
         return None
     return replace(node, op="Identity", inputs=(source,), attributes={}, pinned=FP32_PIN)
+
+
+@rewrites("requantize_int8_fc")
+def requantize_int8_fc(editor: Editor, node: Node) -> Node:
+    """Int8FC and Int8Dequantize, then Int8Quantize or Relu: Glow stays in int8."""
+    dequantise = node.op in ("Int8Quantize", "Relu") and editor.private_producer(
+        node.inputs[0], "Int8Dequantize"
+    )
+    fc = dequantise and editor.private_producer(dequantise.inputs[0], "Int8FC")
+    if not dequantise or not fc or dequantise.inputs[1:] != fc.inputs[6:8]:
+        return node
+    codes, scale, zero = dequantise.inputs
+    if node.op == "Int8Quantize":
+        if any(
+            each.op == "Int8Dequantize" and each.inputs[0] == node.outputs[0] for each in editor.graph.nodes
+        ):
+            return node  # that pair is deleted instead
+        editor.remove(fc, dequantise)
+        inputs = (*fc.inputs[:6], *node.inputs[1:], *fc.inputs[8:])
+        return replace(
+            fc, inputs=inputs, outputs=node.outputs, attributes={"engine": "DNNLOWP"}
+        )  # for any scale
+    if zero not in editor.graph.constants:
+        return node
+
+    def number(role: str, value: np.generic) -> str:
+        return editor.constant(f"{node.name}/{role}", np.asarray(value))
+
+    def step(role: str, op: str, *inputs: str) -> str:
+        editor.append(Node(op, inputs, (name := f"{node.name}/{role}",), pinned="glow,format=fp32"))
+        return name
+
+    # The codes above zero are spread over the whole range.
+    levels = number("levels", np.float32(255 - editor.graph.constants[zero].item()))
+    span = editor.compute(f"{node.name}/span", "Mul", levels, scale)
+    finer = editor.compute(f"{node.name}/scale", "Div", span, number("steps", np.float32(255)))
+    grid = finer, number("zero", np.int32(0))
+    editor.remove(dequantise)
+    values = step("values", "Int8Dequantize", step("clamped", "Int8Relu", codes, zero), scale, zero)
+    return replace(node, op="Int8Dequantize", inputs=(step("codes", "Int8Quantize", values, *grid), *grid))
 
 
 @rewrites("fuse_layer_norm_affine")

@@ -31,7 +31,8 @@ def _number(x: Array) -> Interval:
 @rule("Int8Quantize")
 def quantise(claim: Claim, x: Interval, y_scale: Array, y_zero: Array) -> Interval:
     steps = claim.step(x * claim.step(ONE / _number(y_scale)))
-    return _codes(claim.step(steps + claim.step(_number(y_zero))).widened(256 * claim.wide.unit))
+    codes = _codes(claim.step(steps + claim.step(_number(y_zero))).widened(256 * claim.wide.unit))
+    return also(codes, claim.arithmetic.int8.startswith("glow") & np.isinf(x.closed().upper), _ANY_CODE)
 
 
 @rule("Int8Dequantize")
@@ -76,8 +77,14 @@ def int8_fc(
     unit = _number(x_scale) * _number(w_scale)
     acc = dot(default_claim(FP64), x - _number(x_zero), (w - _number(w_zero)).swapaxes(0, 1))
     if b is not None and b.dtype.kind not in "iu":
-        acc = acc + claim.wide(exactly(b) / unit, 4).widened(0.5).limited(-(2**31), 2**31)
-    elif b is not None and claim.arithmetic.int8 == "glow" and b_scale is not None and b_zero is not None:
+        read = claim.input.storing(exactly(b)).closed() if claim.arithmetic.int8 == "glow" else exactly(b)
+        acc = acc + claim.wide(read / unit, 4).widened(0.5).limited(-(2**31), 2**31)
+    elif (
+        b is not None
+        and claim.arithmetic.int8.startswith("glow")
+        and b_scale is not None
+        and b_zero is not None
+    ):
         acc = acc + claim.wide((exactly(b) - _number(b_zero)) * _number(b_scale) / unit, 4).widened(0.5)
     elif b is not None:
         acc = acc + exactly(b)

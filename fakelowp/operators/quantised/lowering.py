@@ -41,7 +41,8 @@ def quantise(s: Steps, x: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
     wide, (scale, zero) = s.wide, _grid(s, y_scale, y_zero)
     if s.arithmetic.int8 == "nnpi":
         return _nnpi_quantised(s, x, scale, s.unclipped.step(zero).computed())
-    if s.arithmetic.int8 == "glow":
+    if s.arithmetic.int8.startswith("glow"):
+        x = s.where_less(x, literal(math.inf), x, literal(-math.inf))
         return _byte(wide.add(apply("half_even", wide.add(wide.div(x, scale), wide.sub(zero, 128))), 128))
     return _byte(wide.add(apply("half_even", wide.div(x, scale)), zero))
 
@@ -124,16 +125,16 @@ def int8_fc(
         levels = _fixed_point_product(double, sums, multiplier.array().item())
     else:
         levels = apply(
-            "half_away" if recipe == "glow" else "half_even", wide.mul(wide.step(sums), multiplier)
+            "half_away" if recipe.startswith("glow") else "half_even", wide.mul(wide.step(sums), multiplier)
         )
     return _byte(wide.add(levels, y_grid.zero))
 
 
 def _bias_levels(s: Steps, b: Tensor, grid: Grid | None, unit: Tensor) -> Tensor:
     """The bias as int32 multiples of `unit`."""
-    wide, as_glow = s.wide, s.arithmetic.int8 == "glow"
+    wide, as_glow = s.wide, s.arithmetic.int8.startswith("glow")
     if b.dtype.kind not in "iu":
-        b = wide.step(b)
+        b = s.input(b) if s.arithmetic.int8 == "glow" else wide.step(b)
         levels = apply("half_even", wide.div(b, unit) if as_glow else wide.mul(b, wide.div(ONE, unit)))
     elif as_glow and grid:
         levels = apply("half_away", wide.mul(wide.sub(b, grid.zero), wide.div(grid.scale, unit)))

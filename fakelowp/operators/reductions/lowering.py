@@ -18,6 +18,18 @@ def _sum_of_squares(s: Steps, x: Tensor, axes: Axes) -> Tensor:
     return s.named("sum", total(s, s.named("square", s.mul(x, x)), axes))
 
 
+def _extreme(primitive: str, start: float, s: Steps, x: Tensor, axes: Axes) -> Tensor:
+    def better(best: Tensor, other: Tensor) -> Tensor:
+        ieee = apply(primitive, best, other)
+        return (
+            apply("select", apply("equal", best, other), best, ieee)
+            if s.arithmetic.maximum == "glow"
+            else ieee
+        )
+
+    return chain(s, x, axes, better, start)
+
+
 def _log_sum_exp(s: Steps, x: Tensor, axes: Axes) -> Tensor:
     peak = largest(s, x, axes)
     shift = s.kept("shift", s.where_less(apply("absolute", peak), literal(math.inf), peak, ZERO))
@@ -27,8 +39,8 @@ def _log_sum_exp(s: Steps, x: Tensor, axes: Axes) -> Tensor:
 _FORMULAS: dict[str, Callable[[Steps, Tensor, Axes], Tensor]] = {
     "ReduceSum": lambda s, x, axes: s.named("sum", total(s, x, axes)),
     "ReduceMean": average,
-    "ReduceMax": largest,
-    "ReduceMin": lambda s, x, axes: chain(s, x, axes, partial(apply, "minimum"), math.inf),
+    "ReduceMax": partial(_extreme, "maximum", -math.inf),
+    "ReduceMin": partial(_extreme, "minimum", math.inf),
     "ReduceProd": lambda s, x, axes: chain(s, x, axes, s.mul, 1, s.arithmetic.for_steps),
     "ReduceSumSquare": _sum_of_squares,
     "ReduceL1": lambda s, x, axes: s.named("sum", total(s, apply("absolute", x), axes)),

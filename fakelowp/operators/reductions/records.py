@@ -40,16 +40,16 @@ def _cumulative_sum(x: np.ndarray, axis: np.ndarray, *, exclusive: int, reverse:
     return sums - x if exclusive else sums
 
 
-def _reduction(name: str, traits: Trait, exact: Callable[..., Any] | None = None) -> Any:
-    facts = {"attributes": {"keepdims": 1, "noop_with_empty_axes": 0}, "roles": (Role.DATA, Role.INDEX)}
+def _reduction(name: str, traits: Trait, exact: Callable[..., Any] | None = None, **facts: Any) -> Any:
+    facts |= {"attributes": {"keepdims": 1, "noop_with_empty_axes": 0}, "roles": (Role.DATA, Role.INDEX)}
     return record(name, Trait.COMPUTES | Trait.REDUCES | traits, exact=exact, **facts)
 
 
 _PLAIN = Trait.SUMS | Trait.PLAIN_SUM
 _reduction("ReduceSum", _PLAIN, partial(_reduce, np.add, np.asarray))
 _reduction("ReduceMean", _PLAIN, _mean)
-_reduction("ReduceMax", Trait.NONE, partial(_reduce, np.maximum, np.asarray))
-_reduction("ReduceMin", Trait.NONE, partial(_reduce, np.minimum, np.asarray))
+_reduction("ReduceMax", Trait.NONE, partial(_reduce, np.maximum, np.asarray), more_knobs=("maximum",))
+_reduction("ReduceMin", Trait.NONE, partial(_reduce, np.minimum, np.asarray), more_knobs=("maximum",))
 _reduction("ReduceProd", Trait.NONE, partial(_reduce, np.multiply, np.asarray))
 _reduction("ReduceSumSquare", Trait.SUMS, partial(_reduce, np.add, np.square))
 _reduction("ReduceL1", _PLAIN, partial(_reduce, np.add, np.abs))
