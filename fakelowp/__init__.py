@@ -19,6 +19,7 @@ _HOMES = {
     "check": "fakelowp.checking",
     "compare": "fakelowp.comparison",
     "compile": "fakelowp.checking",
+    "emulate": "fakelowp.live.emulation",
     "matmul": "fakelowp.arrays",
     "probe": "fakelowp.probing",
     "round": "fakelowp.arrays",

@@ -15,7 +15,7 @@ SOURCES = {
 ADAPTERS = ("compilers", "legacy", "onnxifi", "pytorch")
 MAY_NAME_OPERATORS = (
     "reference/",
-    *(f"fakelowp/{each}/" for each in ("operators", "frontends", "caffe2")),
+    *(f"fakelowp/{each}/" for each in ("operators", "frontends", "caffe2", "live")),
     *(f"fakelowp/backends/{each}/" for each in ADAPTERS),
 )
 

@@ -43,7 +43,7 @@ def choose_criterion(given: str | Criterion | None, backend: Any, against: Any) 
     if (
         criterion.kind == "exact"
         and len(profiles) == 2
-        and all(map(_is_stochastic, profiles))
+        and all(profile.is_stochastic for profile in profiles)
         and _engine(sides[0]) != _engine(sides[1])
     ):
         raise Error(
@@ -56,8 +56,3 @@ def choose_criterion(given: str | Criterion | None, backend: Any, against: Any) 
 def _engine(backend: Backend) -> str:
     backend = primary(backend)
     return backend.kind if isinstance(backend, ProfileBackend) else Spec.parse(backend.name).name
-
-
-def _is_stochastic(profile: Profile) -> bool:
-    layers = [vars(profile.arithmetic()), *profile.operators.values()]
-    return any("stochastic" in knobs.values() for knobs in layers)

@@ -38,8 +38,9 @@ class _Replay:
 
 
 class ReplayingProgram(PlannedProgram):
-    def __init__(self, graph: Graph, profile: Profile) -> None:
+    def __init__(self, graph: Graph, profile: Profile, bytes_a_node: int = _BYTES_A_NODE) -> None:
         super().__init__(graph, profile, EmulatorEngine())
+        self._bytes_a_node = bytes_a_node
         self._calls: dict[Kinds, int] = {}
         self._replays: dict[Kinds, _Replay] = {}
         self._buffers = threading.Lock()
@@ -75,7 +76,7 @@ class ReplayingProgram(PlannedProgram):
     @np.errstate(all="ignore")
     def _record(self, kinds: Kinds, arrays: list[np.ndarray]) -> Tensors | None:
         plan = self.plan_for(kinds)
-        room = min(_BYTES_A_NODE * len(plan.steps), _MOST_BYTES)
+        room = min(self._bytes_a_node * len(plan.steps), _MOST_BYTES)
         recorded = Recording(room, sum(array.nbytes for array in arrays))
         if recorded.size > room:
             return None

@@ -28,6 +28,7 @@ class PlannedProgram:
         self.graph, self.profile, self.engine = graph, profile, engine
         self._plans: dict[Hashable, Plan] = {}
         self._by_kinds: dict[Kinds, Plan] = {}
+        self.is_narrow = False  # whether any plan so far rounds to a narrow format
         self.is_custom = bool([engine.custom(node) for node in graph.nodes if node.is_custom])
 
     @default_flags
@@ -71,6 +72,11 @@ class PlannedProgram:
             dtypes = [type.dtype for type in (graph.types if self.is_custom else graph.inputs).values()]
             key = (*dtypes, *[(node.op, node.inputs, node.outputs) for node in graph.nodes])
             if key not in self._plans:
-                self._plans[key] = resolve_as_is(graph, self.profile)
+                self._plans[key] = plan = resolve_as_is(graph, self.profile)
+                roundings = (each for step in plan.steps for each in (*step.reads, step.writes) if each)
+                formats = [step.arithmetic.format for step in plan.steps if step.computes]
+                self.is_narrow |= any(
+                    each.is_narrow for each in (*formats, *(each.format for each in roundings))
+                )
             self._by_kinds[kinds] = self._plans[key]
         return self._by_kinds[kinds]

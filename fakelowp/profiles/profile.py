@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import tomli_w
@@ -73,6 +74,11 @@ class Profile:
 
     def graded(self, grade: str) -> list[str]:
         return sorted(name for name in names_with(Trait.COMPUTES) if self.grade(name) == grade)
+
+    @cached_property
+    def is_stochastic(self) -> bool:
+        layers = [vars(self.arithmetic()), *self.operators.values()]
+        return any("stochastic" in knobs.values() for knobs in layers)
 
     def with_knobs(self, /, **given: Any) -> "Profile":
         """This profile with each knob replaced for every operator, as in a backend string."""

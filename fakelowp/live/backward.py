@@ -1,0 +1,113 @@
+"""Translations of the calls in training that torch cannot decompose."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fakelowp.live.translations import TRANSLATIONS, Translating, accumulated, per_axis, places_of, translates
+
+aten = torch.ops.aten
+
+
+@translates("convolution_backward")
+def _convolution(c: Translating, dy: Tensor, x: Tensor, w: Tensor, _: Any, *placing: Any) -> Any:
+    (*geometry, transposed, _, groups, wanted), rank = placing, x.ndim - 2
+    strides, pads, dilations = (per_axis(each, rank) for each in geometry)
+    small, large = (x, dy) if transposed else (dy, x)
+    dx = dw = None
+    if wanted[0]:
+        axes = zip(large.shape[2:], small.shape[2:], w.shape[2:], strides, pads, dilations, strict=True)
+        unreached = [
+            0 if transposed else n + 2 * p - (m - 1) * s - d * (k - 1) - 1 for n, m, k, s, p, d in axes
+        ]
+        dx = aten.convolution(dy, w, None, strides, pads, dilations, not transposed, unreached, groups)
+        dx = dx[(..., *map(slice, x.shape[2:]))]
+    if wanted[1]:  # a convolution in which the batch is the channels, and the strides are the dilations
+        stacked = large.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
+        dw = aten.convolution(
+            stacked, small.transpose(0, 1), None, dilations, pads, strides, False, [0], groups
+        )
+        dw = dw.transpose(0, 1)[(..., *map(slice, w.shape[2:]))]
+    return dx, dw, dy.sum([0, *range(2, dy.ndim)]) if wanted[2] else None
+
+
+@translates("scaled_dot_product_flash_attention_for_cpu_backward")
+def _attention(
+    c: Translating, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, y: Tensor, *how: Any, **options: Any
+) -> Any:
+    """As flash attention does it: the products are narrow, and what lies between them is float32."""
+    mask, scale, shared = options.get("attn_mask"), options.get("scale"), q.shape[1] // k.shape[1]
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    k, v = (x.repeat_interleave(shared, 1) for x in (k, v))
+    root = abs(scale) ** 0.5
+    scores = ((q * (scale / root)) @ (k * root).mT).to(c.wide)
+    scores = scores if mask is None else scores + mask
+    if how[2]:
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
+    p = aten._safe_softmax(scores, -1)
+    ds = (p * ((dy @ v.mT).to(c.wide) - (dy.to(c.wide) * y).sum(-1, keepdim=True)) * scale).to(c.dtype)
+    dk, dv = ds.mT @ q, p.to(c.dtype).mT @ dy
+    return ds @ k, *(x.unflatten(1, (-1, shared)).sum(2) if shared > 1 else x for x in (dk, dv))
+
+
+def _pooled_back(rank: int, c: Translating, dy: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    """The backward of a pool that chose one input for each output."""
+    places = places_of(x).flatten(-rank).gather(-1, rest[-1].flatten(-rank))
+    return accumulated(torch.zeros_like(x), places, dy)
+
+
+def _resampled_back(
+    forward: Any, rank: int, c: Translating, dy: Tensor, shape: Sequence[int], *rest: Any
+) -> Tensor:
+    """The backward of a linear map of each spatial axis, whose matrix is its result for unit vectors."""
+    sizes, dx = shape[-rank:], dy.to(c.wide)
+
+    def response(x: Tensor) -> Tensor:
+        return c.mode.on_torch_alone(forward, (x.expand(1, -1, *sizes).contiguous(), *rest), {})[0]
+
+    corner = response(torch.ones(1, 1, *[1] * rank, dtype=c.wide)).flatten()[0].item()
+    for axis, size in enumerate(sizes):
+        units = torch.eye(size, dtype=c.wide).reshape(1, size, *[1] * axis, size, *[1] * (rank - axis - 1))
+        matrix = response(units).movedim(axis + 1, -1).reshape(size, -1, dy.shape[axis - rank])[:, 0]
+        dx = (dx.movedim(axis - rank, -1) @ (matrix / corner if axis else matrix).T).movedim(-1, axis - rank)
+    return dx
+
+
+def _pool_back(forward: Any, rank: int, c: Translating, dy: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    sizes = [dy.shape[-rank:]] * ("adaptive" in forward.__name__)
+    return _resampled_back(forward, rank, c, dy, x.shape, *sizes, *rest)
+
+
+def _upsample_back(
+    forward: Any, rank: int, c: Translating, dy: Tensor, sizes: Any, shape: Any, *rest: Any
+) -> Tensor:
+    return _resampled_back(forward, rank, c, dy, shape, sizes, *rest)
+
+
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    for _name in (
+        f"upsample_{_linear}",
+        "upsample_nearest",
+        "_upsample_nearest_exact",
+        *["upsample_bicubic"] * (_rank == 2),
+    ):
+        _forward = getattr(aten, f"{_name}{_rank}d").default
+        TRANSLATIONS[f"{_name.strip('_')}{_rank}d_backward"] = partial(_upsample_back, _forward, _rank)
+for _rank in (2, 3):
+    for _name in (f"avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d"):
+        TRANSLATIONS[f"{_name.strip('_')}_backward"] = partial(
+            _pool_back, getattr(aten, _name).default, _rank
+        )
+    for _name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d", "fractional_max_pool{}d"):
+        TRANSLATIONS[f"{_name.format(_rank)}_backward"] = partial(_pooled_back, _rank)
+
+
+@translates("amp_foreach_non_finite_check_and_unscale")
+def _unscale(c: Translating, gradients: Sequence[Tensor], found: Tensor, factor: Tensor) -> None:
+    for each in gradients:
+        if not each.isfinite().all():
+            found.fill_(1)
+        each.mul_(factor.reshape(()))

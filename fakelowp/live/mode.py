@@ -1,0 +1,328 @@
+"""The dispatch mode, which decides who computes each ATen call: our nodes, a decomposition, or torch."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._decomp import decomposition_table
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._pytree import tree_map_only
+
+from fakelowp.errors import Unsupported
+from fakelowp.live import backward  # noqa: F401 (importing it adds its translations)
+from fakelowp.live.nodes import NodeCall, Programs, numpy_dtype
+from fakelowp.live.own_work import is_own_work
+from fakelowp.live.translations import PRODUCTS, TRANSLATIONS, Translating, lstm
+from fakelowp.profiles import Profile
+from fakelowp.profiles.formats import format_of
+
+_MOST_LAYOUTS = 4096
+_PLAIN = (Tensor, torch.nn.Parameter)
+Layout = tuple[torch.dtype, Sequence[int], Sequence[int]] | None  # of a result: its dtype, shape and strides
+
+
+class Overload(NamedTuple):
+    """What the schema of an ATen function says."""
+
+    name: str  # without the marks of a private or an in-place form
+    is_view: bool
+    parts: DispatchKey | None  # the key of a kernel that only calls other functions
+    outs: tuple[str, ...]  # the `out=` arguments
+    functional: Any  # for a form that writes, the one that does not; else None
+    writes: bool
+
+
+@cache
+def overload_of(func: Any) -> Overload:
+    schema, name = func._schema, func._opname
+    parts = DispatchKey.CompositeImplicitAutograd
+    if func.namespace == "prims" or name.startswith("_foreach_"):
+        parts = DispatchKey.CompositeExplicitAutograd
+    is_known = torch._C._dispatch_has_kernel(func.name())
+    has_parts = is_known and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), parts)
+    is_view = (
+        func.is_view
+        or torch.Tag.inplace_view in func.tags
+        or name.startswith(("_unsafe_view", "unsafe_split"))
+    )
+    outs = tuple(each.name for each in schema.arguments if each.is_out)
+    has_twin = outs or (schema.is_mutable and name.endswith("_") and func.namespace == "aten")
+    functional = getattr(torch.ops.aten, name.removesuffix("_"), None) if has_twin else None
+    return Overload(
+        name.strip("_"), is_view, parts if has_parts else None, outs, functional, schema.is_mutable
+    )
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """Those among an ATen call's arguments or results."""
+    if isinstance(values, Tensor):
+        return [values]
+    found = (
+        values.values() if isinstance(values, dict) else values if isinstance(values, list | tuple) else ()
+    )
+    return [tensor for each in found for tensor in tensors_in(each)]
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.stride()
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    return float if isinstance(value, float) else (type(value), value)
+
+
+def _is_real(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+class _Active(threading.local):
+    def __init__(self) -> None:
+        self.modes: list[EmulatingMode] = []  # only the last is at work
+        self.calls: list[Any] = []  # the functions that are being translated or decomposed
+
+
+_thread = _Active()
+
+
+class _Unfused(TorchFunctionMode):
+    """While any such mode is on, torch's transformer layers do without their fused CPU kernels."""
+
+    def __init__(self, mode: "EmulatingMode") -> None:
+        self._mode = mode
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._mode.noticed:
+            return self._mode.notice(func, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+class EmulatingMode(TorchDispatchMode):
+    # Python's functions that `notice` is to run.
+    noticed: frozenset[Any] = frozenset({torch.lstm, Tensor.numpy, Tensor.__array__})
+
+    def __init__(self, profile: Profile, falls_back: bool) -> None:
+        self.profile, self._falls_back, self.programs = profile, falls_back, Programs()
+        self.emulated, self.not_emulated = Counter[str](), Counter[str]()
+        self.narrow = 0  # nodes that rounded to a narrow format
+        self._layouts: dict[Any, list[Layout]] = {}
+        self._strict: dict[torch.dtype, Profile] = {}
+        self._stepping = profile
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or each call would pay for turning it off
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """torch's own `with` also sets flags for the whole process, which two threads would leave wrong."""
+        _thread.modes.append(self)
+        _push_mode(self)
+        try:
+            with _Unfused(self):
+                yield
+        finally:
+            _pop_mode()
+            _thread.modes.pop()
+            self.programs.weights.clear()  # since later writes go unseen
+
+    def notice(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is torch.lstm:
+            return lstm(*args, **kwargs)
+        if args[0].layout is torch.strided:  # NumPy may write to it, unseen
+            self.programs.weights.get(args[0].untyped_storage(), {}).clear()
+        return func(*args, **kwargs)
+
+    def _again(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function with this mode on. torch turns it off while it is at work."""
+        _push_mode(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _pop_mode()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, overload = kwargs or {}, overload_of(func)
+        if _thread.modes and _thread.modes[-1] is not self:
+            return func(*args, **kwargs)
+        if types and not all(each in _PLAIN for each in types):
+            return NotImplemented  # a subclass of Tensor first turns it into plain calls
+        for each in args[:2]:
+            if type(each) is torch.nn.Parameter and each.layout is torch.strided:
+                self.programs.weights.setdefault(each.untyped_storage(), {})
+        if overload.parts:
+            return self._again(func._op_dk, overload.parts, *args, **kwargs)
+        return func(*args, **kwargs) if overload.is_view else self.call(func, overload, args, kwargs)
+
+    def call(self, func: Any, overload: Overload, args: Any, kwargs: Any) -> Any:
+        tensors = tensors_in((args, kwargs))
+        if is_own_work(func, overload.name, args, kwargs) or not tensors or tensors[0].is_meta:
+            return self.on_torch(func, args, kwargs)
+        has_floats = any(_is_real(each.dtype) for each in tensors)
+        if not has_floats and overload.writes:
+            return self.on_torch(func, args, kwargs)
+        if odd := [
+            x
+            for x in tensors
+            if not x.is_cpu
+            or x.layout is not torch.strided
+            or x.is_complex()
+            or x.is_nested
+            or x.is_quantized
+        ]:
+            if has_floats or odd[0].is_quantized:
+                return self._refuse(func, args, kwargs, "only dense real tensors on the CPU are emulated")
+            return self.on_torch(func, args, kwargs)
+        if overload.functional and not overload.name.startswith("amp_"):
+            return self._write(func, overload, args, kwargs)
+        layouts = [] if overload.writes else self.layouts_of(func, overload, args, kwargs)
+        if overload.writes or any(each and _is_real(each[0]) for each in layouts):
+            return self.emulate(func, overload, args, kwargs, layouts)
+        return self.on_torch(func, args, kwargs)
+
+    def on_torch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self.programs.weights and overload_of(func).writes:
+            for each in tensors_in(
+                args if func.namespace != "aten" or func._opname.startswith("_fused") else (args[:1], kwargs)
+            ):
+                if each.layout is torch.strided:
+                    self.programs.weights.get(each.untyped_storage(), {}).clear()
+        return func(*args, **kwargs)
+
+    def on_torch_alone(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """For a translation, which has this mode on."""
+        mode = _pop_mode()
+        try:
+            return self.on_torch(func, args, kwargs)
+        finally:
+            _push_mode(mode)
+
+    def _refuse(self, func: Any, args: Any, kwargs: Any, reason: str) -> Any:
+        name = str(func.overloadpacket)
+        if self._falls_back:
+            self.not_emulated[name] += 1
+            return self.on_torch(func, args, kwargs)
+        outer = str(_thread.calls[0].overloadpacket) if _thread.calls else name
+        within = f", which {outer} needs" * (outer != name)
+        raise Unsupported(
+            f'cannot emulate {name}{within}: {reason}; fallback="torch" would leave it to torch'
+        )
+
+    def layouts_of(self, func: Any, overload: Overload, args: Any, kwargs: Any) -> list[Layout]:
+        """torch runs each new kind of call once, so types, strides and errors are its own."""
+        key = func, _signature(args), _signature([*kwargs.items()]), torch.get_default_dtype()
+        if key not in self._layouts:
+            results = None
+            if overload.name in PRODUCTS or overload.name == "native_dropout":  # slow, or draws numbers
+                with suppress(RuntimeError):  # the real kernel words it better
+                    results = func(
+                        *tree_map_only(Tensor, partial(torch.empty_like, device="meta"), args), **kwargs
+                    )
+            elif "batch_norm" in overload.name:  # writes to its statistics, though its schema does not say so
+                args = tree_map_only(Tensor, lambda x: x.clone() if x.ndim == 1 else x, args)
+            results = func(*args, **kwargs) if results is None else results
+            if len(self._layouts) >= _MOST_LAYOUTS:
+                self._layouts.clear()
+            self._layouts[key] = [
+                _signature(each) if isinstance(each, Tensor) else None
+                for each in (results if isinstance(results, tuple | list) else [results])
+            ]
+        return self._layouts[key]
+
+    def _write(self, func: Any, overload: Overload, args: Any, kwargs: Any) -> Any:
+        """An in-place or an `out=` call is the plain one and a copy."""
+        rest = {name: value for name, value in kwargs.items() if name not in overload.outs}
+        targets = [kwargs[name] for name in overload.outs] or [args[0]]
+        if "dtype" in (each.name for each in func._schema.arguments) and overload.outs:
+            rest["dtype"] = rest.get("dtype") or targets[0].dtype
+        results = tensors_in(self._again(overload.functional, *args, **rest))
+        for target, result in zip(tensors_in(targets), results, strict=False):
+            fits = overload.outs or target.shape == result.shape
+            if not (fits and (torch.can_cast(result.dtype, target.dtype))):
+                return self.on_torch(func, args, kwargs)  # which raises torch's own error
+            self._again(
+                Tensor.copy_, target if target.shape == result.shape else target.resize_(result.shape), result
+            )
+        return (targets[0] if len(targets) == 1 else tuple(targets)) if func._schema.returns else None
+
+    def emulate(self, func: Any, overload: Overload, args: Any, kwargs: Any, layouts: list[Layout]) -> Any:
+        dtype = next((each[0] for each in layouts if each), torch.float32)
+        translate, calls, stepping = self.translation(overload.name), _thread.calls, self._stepping
+        if not (translate or func in decomposition_table) or calls.count(func) > 1:
+            return self._refuse(
+                func, args, kwargs, "it has no translation, and no decomposition into those that do"
+            )
+        calls.append(func)
+        try:
+            results = (
+                self._again(translate, Translating(self, func, dtype), *args, **kwargs)
+                if translate
+                else NotImplemented
+            )
+            if results is NotImplemented and func in decomposition_table:
+                self._stepping = self._for_steps(dtype)
+                results = self._again(decomposition_table[func], *args, **kwargs)
+                self._stepping = stepping
+            if results is not NotImplemented and layouts:
+                several = isinstance(results, tuple | list)
+                laid = [*map(self._laid_out, results if several else [results], layouts)]
+                results = tuple(laid) if several else laid[0]
+            reason = "these arguments have no translation"
+        except Unsupported:
+            raise
+        except Exception as error:  # torch ran such a call, so this is a gap of ours, or bad data
+            if not overload.writes and "batch_norm" not in overload.name:
+                func(*args, **kwargs)
+            results, reason = NotImplemented, str(error).partition("\n")[0]
+        finally:
+            self._stepping = stepping
+            calls.pop()
+        if results is NotImplemented:
+            return self._refuse(func, args, kwargs, reason)
+        if not calls:
+            self.emulated[str(func.overloadpacket)] += 1
+        return results
+
+    def translation(self, name: str) -> Any:
+        return TRANSLATIONS.get(name)
+
+    def _for_steps(self, dtype: torch.dtype) -> Profile:
+        """torch's decompositions work in float32, but a profile's `steps` may say otherwise."""
+        arithmetic = self.profile.arithmetic()
+        if (
+            dtype.itemsize >= 4
+            or not dtype.is_floating_point
+            or (arithmetic.steps, arithmetic.cast) != ("narrow", "declared")
+        ):
+            return self._stepping
+        if dtype not in self._strict:
+            self._strict[dtype] = self.profile.with_knobs(cast="all", format=format_of(numpy_dtype(dtype)))
+        return self._strict[dtype]
+
+    def _laid_out(self, result: Tensor | None, layout: Layout) -> Tensor | None:
+        if layout is None or (result is not None and _signature(result) == layout):
+            return result if layout else None
+        dtype, shape, strides = layout
+        target = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        if result is None or not target.numel():  # a by-product that nothing reads
+            return target.zero_()
+        return self._again(Tensor.copy_, target, result.reshape(shape))
+
+    def node(self, call: NodeCall) -> list[Tensor]:
+        mode = _pop_mode()
+        try:
+            results, program = self.programs(call, self._stepping)
+            self.narrow += program.is_narrow
+            self.ran(call, program, results)
+        finally:
+            _push_mode(mode)
+        return results
+
+    def ran(self, call: NodeCall, program: Any, results: list[Tensor]) -> None:
+        """For subclasses, after each node."""
