@@ -20,6 +20,7 @@ _HOMES = {
     "compare": "fakelowp.comparison",
     "compile": "fakelowp.checking",
     "emulate": "fakelowp.live.emulation",
+    "fix": "fakelowp.scanning",
     "matmul": "fakelowp.arrays",
     "probe": "fakelowp.probing",
     "round": "fakelowp.arrays",

@@ -1,4 +1,4 @@
-"""Fetches four public models from Hugging Face and exports them, for tests and benchmarks.
+"""Fetches public models from Hugging Face and exports them, for tests and benchmarks.
 
 Exports are kept under ~/.cache/fakelowp-models, so each is made once.
 """
@@ -102,6 +102,38 @@ def _make_resnet18(path):
     return _export(resnet18(), {"image": image}, path, optimize=False)  # BatchNorm stays, as torch runs it
 
 
+def t5_feeds(pairs):
+    """Inputs of the whole t5-small, for each prompt and its answer."""
+    from transformers import AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    return [
+        {
+            **tokens(prompt, return_tensors="np"),
+            "decoder_input_ids": np.array([[0, *tokens(answer).input_ids]]),
+        }
+        for prompt, answer in pairs
+    ]
+
+
+def _make_t5(path):
+    import torch
+    import transformers
+
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            kind = transformers.T5ForConditionalGeneration
+            self.model = kind.from_pretrained("google-t5/t5-small", attn_implementation="eager")
+
+        def forward(self, input_ids, attention_mask, decoder_input_ids):
+            return self.model(input_ids, attention_mask, decoder_input_ids, use_cache=False).logits
+
+    (feeds,) = t5_feeds([(TEXT, "Das Haus ist wunderbar, und der Garten dahinter ist noch besser.")])
+    lengths = [{1: "prompt"}, {1: "prompt"}, {1: "answer"}]
+    return _export(Logits(), feeds, path, dynamic_shapes=lengths, external_data=False)
+
+
 _MAKERS = {
     "flan-t5-small": lambda path: _export_transformer("T5EncoderModel", "google/flan-t5-small", path),
     "distilgpt2": lambda path: _export_transformer(
@@ -111,6 +143,7 @@ _MAKERS = {
     "resnet18": _make_resnet18,
 }
 NAMES = tuple(_MAKERS)
+_MAKERS["t5-small"] = _make_t5  # only `fix` is tested on it
 
 
 def real_model(name):

@@ -180,10 +180,10 @@ def _fields(message: Any, but: str) -> dict[str, Any]:
 
 def save_onnx(graph: Graph, path: Path, ranks: Mapping[str, int] | None = None) -> None:
     """Weights too large for one file go in `<path>.data`."""
-    _save(to_onnx(graph, ranks), path)
+    save_model(to_onnx(graph, ranks), path)
 
 
-def _save(model: onnx.ModelProto, path: Path) -> None:
+def save_model(model: onnx.ModelProto, path: Path) -> None:
     model, large = split_weights(model)
     if not large:
         write_file(path, model.SerializeToString())
@@ -210,5 +210,5 @@ def bytes_or_path(model: onnx.ModelProto) -> Iterator[bytes | str]:
         yield model.SerializeToString()
         return
     with tempfile.TemporaryDirectory(prefix="fakelowp-model-", ignore_cleanup_errors=True) as folder:
-        _save(model, path := Path(folder, "model.onnx"))
+        save_model(model, path := Path(folder, "model.onnx"))
         yield str(path)

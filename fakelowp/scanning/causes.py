@@ -1,8 +1,8 @@
 """Finds what puts one sample's outputs past the tolerance: events, single nodes, or many nodes together."""
 
 import math
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from fakelowp.scanning.effects import Errors, Experiments
@@ -16,6 +16,8 @@ _SEVERE = 0.1  # an own error that earns a node a run of its own; milder ones ar
 _SWAMPED = 0.5  # an inherited error past which a node no longer sees its true inputs
 _FEW = 3  # the most nodes that are named as one joint cause
 _MAX_JOINT_TRIALS = 16
+# Each trial runs the rest of the model. Past this many severe events, only a few of each cause get their own.
+_TRIED_ALONE = 24
 
 
 @dataclass(frozen=True)
@@ -28,23 +30,29 @@ class _Measured:
 class Causes:
     """Some finding is harmful exactly when an output is past the tolerance."""
 
-    def __init__(self, experiments: Experiments, survey: Survey, tolerance: float, sample: int) -> None:
-        self._experiments, self._survey, self._tolerance, self._sample = (
-            experiments,
-            survey,
-            tolerance,
-            sample,
-        )
+    def __init__(
+        self, experiments: Experiments, survey: Survey, tolerance: float, alike: Mapping[str, str]
+    ) -> None:
+        self._experiments, self._survey, self._tolerance, self._alike = experiments, survey, tolerance, alike
         self._broken = [name for name, error in survey.errors.items() if error > tolerance]
         self._measured: dict[Suspect, _Measured] = {}
         self._events = {each: each.event for each in survey.suspects if each.event}
 
     def findings(self) -> list[Finding]:
-        eventful = [*self._events]
-        for suspect in eventful:
-            if suspect.own_error >= _SEVERE:
-                self._bisect([suspect])
-        self._bisect([each for each in eventful if each.own_error < _SEVERE])
+        severe = [each for each in self._events if each.own_error >= _SEVERE]
+        causes = defaultdict(list)
+        for each in severe:
+            causes[self._alike[each.node.name], self._events[each].kind].append(each)
+        alone = set(severe if len(severe) <= _TRIED_ALONE else ())
+        for group in causes.values():
+            by_error = sorted(group, key=lambda each: each.own_error)
+            alone |= {*group[:2], group[-1], by_error[0], by_error[-1]}
+        for suspect in filter(alone.__contains__, severe):
+            self._bisect([suspect])
+        for group in causes.values():
+            verdicts = {self._measured[each].harmful for each in group if each in alone}
+            self._bisect([each for each in group if each not in alone], verdicts)
+        self._bisect([each for each in self._events if each.own_error < _SEVERE])
         spread = self._explain([name for name in self._broken if not self._is_explained(name)])
         first = min((each.position for each in self._harmful()), default=math.inf)
         listed = [
@@ -62,40 +70,50 @@ class Causes:
         harmful = set(self._harmful())
         return [each for each in self._survey.suspects if each not in harmful]
 
-    def _bisect(self, group: Sequence[Suspect]) -> None:
-        """Splits the group until each part is harmless or is one node."""
-        errors = self._experiments.errors(group)
-        if not self._harms(errors, self._broken):
-            self._measured |= dict.fromkeys(group, _Measured(errors, len(group), False))
-        elif len(group) == 1:
-            self._blame(group[0], errors)
-        else:
-            self._bisect(group[: len(group) // 2])
-            self._bisect(group[len(group) // 2 :])
+    def _bisect(self, group: Sequence[Suspect], verdicts: Collection[bool] = ()) -> None:
+        """Splits the group until each part is harmless or is one node, in a limited number of trials.
 
-    def _blame(self, suspect: Suspect, errors: Errors) -> None:
-        self._measured[suspect] = _Measured(errors, 1, True)
-        self._events[suspect] = self._event_behind(suspect, errors)
+        `verdicts` are those on other nodes of the same cause. If all were harmful, it is not split.
+        """
+        stack, trials = [group], 0 if verdicts == {True} else 2 * len(group).bit_length() + 24
+        while stack:
+            errors = self._experiments.errors(part := stack.pop())
+            trials -= 1
+            if not self._harms(errors, self._broken):
+                self._measured |= dict.fromkeys(part, _Measured(errors, len(part), False))
+            elif len(part) > 1 and trials > 0:
+                stack += [part[len(part) // 2 :], part[: len(part) // 2]]
+            elif len(part) == 1 or True in verdicts:
+                self._blame(part, errors)
+                verdicts = verdicts and {*verdicts, True}
+            else:
+                self._survey.notes.append("Some events do harm together, and were too many to list apart.")
 
-    def _event_behind(self, suspect: Suspect, errors: Errors) -> Event:
-        """The node does harm. An event in it is the cause only if the harm goes when the event does."""
+    def _blame(self, group: Sequence[Suspect], errors: Errors) -> None:
+        candidates = [self._experiments.diagnosis(each).candidates() for each in group]
+        kind = self._event_behind(group, candidates[0], errors).kind
+        for suspect, events in zip(group, candidates, strict=True):
+            self._measured[suspect] = _Measured(errors, len(group), True)
+            self._events[suspect] = min(events, key=lambda each: (each.kind != kind, each.kind in REMOVABLE))
+
+    def _event_behind(self, group: Sequence[Suspect], candidates: list[Event], errors: Errors) -> Event:
+        """The nodes do harm. An event in them is the cause only if the harm goes when the event does."""
         tried: dict[str, Errors] = {}
         harmed = [name for name in self._broken if errors[name] > self._tolerance]
 
         def mends(left: Errors) -> bool:
             return any(left[name] <= self._tolerance or left[name] < errors[name] / 2 for name in harmed)
 
-        candidates = self._experiments.diagnosis(suspect).candidates()
         involved = []
         for event in (each for each in candidates if each.kind in REMOVABLE):
             if event.kind not in tried:
-                tried[event.kind] = self._experiments.errors([suspect], [event.kind])
+                tried[event.kind] = self._experiments.errors(group, [event.kind])
             if mends(tried[event.kind]):
                 return event
             if not all(math.isclose(tried[event.kind][name], errors[name], rel_tol=0.05) for name in harmed):
                 involved.append(event)
         # One event may stand behind another, as when a sum that stalls would otherwise overflow.
-        if involved and mends(self._experiments.errors([suspect], REMOVABLE)):
+        if involved and mends(self._experiments.errors(group, REMOVABLE)):
             return involved[0]
         return next(each for each in candidates if each.kind not in REMOVABLE)
 
@@ -152,7 +170,7 @@ class Causes:
             trials -= len(halves)
             for half, errors in sorted(results, key=lambda each: max(each[1][name] for name in outputs)):
                 if self._harms(errors, outputs) and len(half) == 1:
-                    self._blame(half[0], errors)
+                    self._blame(half, errors)
                     found = True
                 elif self._harms(errors, outputs):
                     stack.append(half)
@@ -195,9 +213,7 @@ class Causes:
         if origin := next((survey.lost_at[name] for name in outputs if name in survey.lost_at), None):
             kind, detail = "nan", f"{detail}; it becomes NaN or inf at {origin}"
         own = max((each.own_error for each in others), default=0.0)
-        return Finding(
-            "", "", "", RESULT, kind, 0.0, detail, own, 0.0, effect, count, True, False, self._sample
-        )
+        return Finding("", "", "", RESULT, kind, 0.0, detail, own, 0.0, effect, count, True, False, 0)
 
     def _finding(self, suspect: Suspect, follows_harm: bool) -> Finding:
         measured, event = self._measured[suspect], self._events[suspect]
@@ -216,5 +232,6 @@ class Causes:
             together=measured.together,
             harmful=measured.harmful,
             hidden=measured.harmful and follows_harm and not happened,
-            sample=self._sample,
+            sample=0,
+            first_alike=self._alike[suspect.node.name],
         )

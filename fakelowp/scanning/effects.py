@@ -20,12 +20,13 @@ class Experiments:
     def __init__(self, stepper: Stepper, feeds: Tensors, truth: Truth) -> None:
         self._stepper, self._feeds, self._truth = stepper, feeds, truth
         self._live, self._position = stepper.start(feeds), 0
+        self._count = 0
 
     def _move_to(self, position: int) -> None:
         stepper = self._stepper
         if position < self._position:
             self._live, self._position = stepper.start(self._feeds), 0
-        for node in stepper.graph.nodes[self._position : position]:
+        for node in stepper.walk(f"experiment {self._count}", self._position, position):
             stepper.advance(node, self._live, stepper.wide(node, self._live))
         self._position = position
 
@@ -37,12 +38,13 @@ class Experiments:
         """The group is in the graph's order. Its nodes round, but are spared the events in `without`."""
         if not group:
             return dict.fromkeys(self._truth.outputs, 0.0)
+        self._count += 1
         self._move_to(group[0].position)
         stepper, live, spoilt = self._stepper, dict(self._live), {suspect.node for suspect in group}
         try:
-            for node in stepper.graph.nodes[self._position :]:
+            for node in stepper.walk(f"experiment {self._count}", self._position):
                 outputs = (
-                    Trial(stepper, node, live, without).damaged()
+                    Trial(stepper, node, live, without, watched=False).damaged()
                     if node in spoilt
                     else stepper.wide(node, live)
                 )

@@ -38,7 +38,7 @@ def _worst(step: StepPair, among: np.ndarray | bool = True) -> int:
 class Diagnosis:
     def __init__(self, trial: Trial) -> None:
         self._trial, self._node = trial, trial.node
-        self._arithmetic = trial.stepper.arithmetic(trial.node, of_result=True)
+        self._arithmetic = trial.arithmetic
         self._format, self._limits = self._arithmetic.format, Limits(self._arithmetic.for_results)
         # Ordinary rounding stays within a few units in the last place.
         self._threshold = min(2.0 ** (3 - self._format.mantissa_bits), 0.25)
@@ -168,9 +168,7 @@ class Diagnosis:
         if node.has(Trait.ADDS):
             totals = np.broadcast_to(sum(sizes.values()), result.want.shape)
         else:
-            totals = self._trial.stepper.wide_on_other_constants(node, self._trial.inputs | sizes)[
-                node.outputs[0]
-            ]
+            totals = self._trial.stepper.wide(node, self._trial.inputs | sizes)[node.outputs[0]]
         index = _worst(result)
         terms, want, got = (float(each.flat[index]) for each in (totals, result.want, result.got))
         narrow_sums = node.has(Trait.SUMS) and self._arithmetic.for_sums.format.is_narrow

@@ -10,6 +10,8 @@ from fakelowp.pages import number
 from fakelowp.profiles import Rounding
 from fakelowp.profiles.formats import format_of
 
+ERROR = "error"  # the default metric
+
 
 def is_float(array: np.ndarray) -> bool:
     return format_of(array.dtype) is not None
@@ -46,10 +48,10 @@ def relative_error(got: np.ndarray, want: np.ndarray) -> float:
     return worst / scale * max(norms, 1.0)
 
 
-def describe_error(error: float) -> str:
+def describe_error(error: float, metric: str = ERROR) -> str:
     if error == float("inf"):
         return "NaN or inf"
-    return f"{number(100 * error)}%"
+    return f"{number(100 * error)}%" if metric in (ERROR, "top1") else number(error)
 
 
 def worst_error(got: Mapping[str, np.ndarray], want: Mapping[str, np.ndarray], names: Iterable[str]) -> float:

@@ -1,7 +1,8 @@
 """Writes out a choice of precisions as a graph's own types, with Casts between them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,9 +13,11 @@ from fakelowp.operators.movement.rewrites import cast_node, making, without_cast
 from fakelowp.profiles import Arithmetic
 from fakelowp.profiles.formats import BF16, FP16, FP32, format_of
 from fakelowp.records import Role, Trait
+from fakelowp.scanning.measures import relative_error
 
 FLOAT32 = np.dtype(np.float32)
 _CONVERTIBLE = (FP16, BF16, FP32)
+_LARGE = 2**16  # elements of a weight that is worth storing narrow for an fp32 node
 # Parameters share the data's type, in the form that runtimes take.
 _SHARING = (Role.DATA, Role.PARAMETER, Role.STATISTIC, Role.VARIANCE)
 
@@ -22,7 +25,8 @@ _SHARING = (Role.DATA, Role.PARAMETER, Role.STATISTIC, Role.VARIANCE)
 class Mixer:
     """`choices` has the nodes that compute in the narrow type unless they are kept in fp32.
 
-    Moves and Casts have no precision of their own: each takes the type that loses nothing.
+    Moves and Casts have no precision of their own: each takes the type that loses nothing. A look-up in a
+    table is a choice all the same, or one wide reader would keep the whole table wide.
     """
 
     def __init__(self, graph: Graph, arithmetic: Arithmetic) -> None:
@@ -30,18 +34,32 @@ class Mixer:
         self._dtypes = {name: type.dtype for name, type in graph.types.items()}
         self._converted: dict[tuple[str, np.dtype], np.ndarray] = {}
         retyped = [node for node in graph.nodes if self._can_be_retyped(node)]
-        self.carriers = {
-            node for node in retyped if node.has(Trait.MOVES | Trait.CASTS) and self._makes_float(node)
-        }
+        moves = {node for node in retyped if node.has(Trait.MOVES | Trait.CASTS) and not self._looks_up(node)}
+        self.carriers = {node for node in moves if self._makes_float(node)}
         narrow_types = {dtype for name, dtype in self._dtypes.items() if self._is_narrow(name)}
         mixed = is_mixed(graph) and bool(narrow_types)
         self.is_mixed_already = mixed and narrow_types == {self.narrow}
         self.choices = [
             node
             for node in retyped
-            if not node.has(Trait.MOVES | Trait.CASTS)
-            and (not mixed or self._is_narrow(self.data_of(node)[0]))
+            if node not in moves and (not mixed or self._is_narrow(self.data_of(node)[0]))
         ]
+
+    def _looks_up(self, node: Node) -> bool:
+        data, constants = self.data_of(node), self.graph.constant_names
+        picks = not (node.has(Trait.RESHAPES) or _is_source(node) or node.outputs[0] in constants)
+        return picks and len(data) == 1 and data[0] in constants and self._makes_float(node)
+
+    @cached_property
+    def storable(self) -> set[str]:
+        """The large weights that the narrow type holds to its full precision."""
+        ulp = 2.0**-self._arithmetic.format.mantissa_bits
+        return {
+            name
+            for name, array in self.graph.constants.items()
+            if array.dtype == FLOAT32 and array.ndim > 1 and array.size >= _LARGE
+            if relative_error(self._constant_as(name, self.narrow), array) <= ulp
+        }
 
     def _is_convertible(self, name: str) -> bool:
         return format_of(self._dtypes.get(name)) in _CONVERTIBLE
@@ -86,10 +104,12 @@ class Mixer:
                 self._converted[name, dtype] = array.astype(dtype)
         return self._converted[name, dtype]
 
-    def mix(self, kept: Collection[Node]) -> Graph:
-        """The inputs and outputs keep their types."""
-        graph, narrow_nodes, chosen = self.graph, set(self.choices) - set(kept), set(self.choices)
-        wanted_wide, writer = self._wanted_wide(narrow_nodes), _Writer(self.graph, self._constant_as)
+    def mix(self, kept: Collection[str], compact: bool = False) -> Graph:
+        """The inputs and outputs keep their types. If `compact`, large weights are all stored narrow."""
+        graph, chosen = self.graph, set(self.choices)
+        narrow_nodes = {node for node in chosen if node.name not in kept}
+        stored = dict.fromkeys(self.storable if compact else (), self.narrow)
+        wanted_wide, writer = self._wanted_wide(narrow_nodes), _Writer(graph, self._constant_as, stored)
         for node in graph.nodes:
             data = self.data_of(node)
             if node in self.carriers:
@@ -125,8 +145,11 @@ def _making(node: Node, dtype: np.dtype, reads_float: bool) -> Node:
 class _Writer:
     """Collects nodes, and gives each its inputs in the type that it needs."""
 
-    def __init__(self, graph: Graph, constant_as: Callable[[str, np.dtype], np.ndarray]) -> None:
-        self._graph, self._constant_as = graph, constant_as
+    def __init__(
+        self, graph: Graph, constant_as: Callable[[str, np.dtype], np.ndarray], stored: Mapping[str, np.dtype]
+    ) -> None:
+        """The constants in `stored` have that type in the file, and a Cast for readers of another."""
+        self._graph, self._constant_as, self._stored = graph, constant_as, stored
         self.dtypes = {name: type.dtype for name, type in graph.types.items()}
         self._nodes: list[Node] = []
         self._constants = dict(graph.constants)
@@ -139,11 +162,13 @@ class _Writer:
 
     def _read(self, name: str, dtype: np.dtype | None) -> str:
         home = self._homes.get(name, name)
-        if not name or dtype is None or self.dtypes[name] == dtype:
+        if not name or dtype is None or (self.dtypes[name] == dtype and name not in self._stored):
             return home
         if (name, dtype) not in self._versions:
             version = self._versions[name, dtype] = self._fresh(name, dtype)
-            if name in self._graph.constants:
+            if self._stored.get(name, dtype) != dtype:
+                self._nodes.append(cast_node(self._read(name, self._stored[name]), version, dtype))
+            elif name in self._graph.constants:
                 self._constants[version] = self._constant_as(name, dtype)
             else:
                 self._nodes.append(cast_node(home, version, dtype))

@@ -1,6 +1,7 @@
-"""A scan as one HTML page. This places the charts' marks; pages/scan.html draws them."""
+"""One or more scans as an HTML page. This places the charts' marks; pages/scan.html draws them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from fakelowp.pages import render
 from fakelowp.scanning.measures import describe_error
 
 if TYPE_CHECKING:
-    from fakelowp.scanning.result import Scan
+    from fakelowp.scanning.result import FindingGroup, Scan
 
 WIDTH, LEFT, RIGHT = 1096, 62, 968
 _TOP, _BOTTOM = 14, 164
@@ -41,17 +42,27 @@ def _range_axis(scan: "Scan") -> LogAxis:
     return LogAxis(math.floor(math.log10(low)), math.ceil(math.log10(high)))
 
 
-def render_report(scan: "Scan") -> str:
-    step = (RIGHT - LEFT) / max(len(scan.nodes), 1)
-    places = {figures.name: round(LEFT + step * (index + 0.5), 2) for index, figures in enumerate(scan.nodes)}
+def render_report(scans: Sequence["Scan"]) -> str:
+    """Several scans are those of one model under different profiles."""
+    causes: dict[object, dict[int, FindingGroup]] = {}  # under each profile; harmful ones first
+    for is_harmful in (True, False):
+        for column, scan in enumerate(scans):
+            for group in (each for each in scan.groups if each.findings[0].harmful == is_harmful):
+                causes.setdefault(group.findings[0].cause, {}).setdefault(column, group)
     return render(
         "scan.html",
-        scan=scan,
-        format=scan.profile.format,
+        scans=scans,
+        causes=causes.values(),
         percent=describe_error,
-        frame={"width": WIDTH, "left": LEFT, "right": RIGHT, "top": _TOP, "bottom": _BOTTOM, "step": step},
-        x=places,
+        frame={"width": WIDTH, "left": LEFT, "right": RIGHT, "top": _TOP, "bottom": _BOTTOM},
+        places=_places,
         error_y=LogAxis(-5, 1),
-        range_y=_range_axis(scan),
+        range_axis=_range_axis,
         numbered=_MAX_NUMBERED,
     )
+
+
+def _places(scan: "Scan") -> tuple[dict[str, float], float]:
+    """Each node's x, and the distance between two."""
+    step = (RIGHT - LEFT) / max(len(scan.nodes), 1)
+    return {each.name: round(LEFT + step * (at + 0.5), 2) for at, each in enumerate(scan.nodes)}, step

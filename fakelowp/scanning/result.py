@@ -1,11 +1,13 @@
 """What a scan found."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fakelowp.printing import one_line
 from fakelowp.profiles import Profile
-from fakelowp.scanning.measures import Span, describe_error
+from fakelowp.scanning.layers import without_numbers
+from fakelowp.scanning.measures import ERROR, Span, describe_error
 from fakelowp.scanning.report import render_report
 
 
@@ -30,12 +32,19 @@ class Finding:
     harmful: bool
     hidden: bool  # an earlier fault gets there first; this one shows once that is mended
     sample: int
+    metric: str = ERROR  # the measure of `effect`
+    first_alike: str = ""  # the first node that does the same job, in this layer or an earlier one
+
+    @property
+    def cause(self) -> tuple[str, ...]:
+        """What it shares with its repeats in other layers."""
+        step = "input" if self.step.startswith("input ") else self.step
+        return self.event, self.op, step, self.first_alike or self.node
 
     @property
     def effect_text(self) -> str:
-        if self.node and self.together > 1:
-            return f"{describe_error(self.effect)}, together with {self.together - 1:,} more"
-        return describe_error(self.effect)
+        others = f", together with {self.together - 1:,} more" if self.node and self.together > 1 else ""
+        return describe_error(self.effect, self.metric) + others
 
     @property
     def title(self) -> str:
@@ -52,6 +61,28 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class FindingGroup:
+    """The findings of one cause, worst first. All are harmful, or none is."""
+
+    findings: list[Finding]
+
+    @property
+    def places(self) -> str:
+        """The commonest modules, or else the nodes' names, with a star for each number."""
+        counts = Counter(without_numbers(each.module or each.node) for each in self.findings)
+        return ", ".join(name for name, _ in counts.most_common(2)) + ", ..." * (len(counts) > 2)
+
+    @property
+    def title(self) -> str:
+        first, count = self.findings[0], len(self.findings)
+        return f"{first.event} at {first.op} in {count:,} places: {self.places}" if count > 1 else first.title
+
+    def __str__(self) -> str:
+        worst = str(self.findings[0])
+        return f"{one_line(self.title)}. The worst is the {worst}" if len(self.findings) > 1 else worst
+
+
+@dataclass(frozen=True)
 class NodeFigures:
     """The worst over all samples."""
 
@@ -61,10 +92,12 @@ class NodeFigures:
     error: float  # at its outputs, when the whole model follows the profile
     own_error: float
     span: Span | None  # the true magnitudes of its outputs
+    peak: float  # the largest true magnitude that it reads, rounds or gives
 
     def merged(self, other: "NodeFigures") -> "NodeFigures":
         errors = max(self.error, other.error), max(self.own_error, other.own_error)
-        return NodeFigures(self.name, self.op, self.narrow, *errors, Span.around([self.span, other.span]))
+        span, peak = Span.around([self.span, other.span]), max(self.peak, other.peak)
+        return NodeFigures(self.name, self.op, self.narrow, *errors, span, peak)
 
 
 @dataclass(frozen=True)
@@ -80,6 +113,22 @@ class Scan:
     nodes: list[NodeFigures]
     notes: list[str]
     not_emulated: dict[str, str] = field(default_factory=dict)  # the operator of each such node
+    metric: str = ERROR  # the measure of `errors` and `tolerance`
+
+    @property
+    def groups(self) -> list[FindingGroup]:
+        groups: dict[object, FindingGroup] = {}
+        for finding in self.findings:
+            groups.setdefault((finding.harmful, finding.cause), FindingGroup([])).findings.append(finding)
+        return [*groups.values()]
+
+    @property
+    def error(self) -> float:
+        return max(self.errors.values(), default=0.0)
+
+    @property
+    def verdict(self) -> str:
+        return "breaks" if self.harmful else "is not fully checked" if self.not_emulated else "holds"
 
     @property
     def harmful(self) -> list[Finding]:
@@ -91,9 +140,10 @@ class Scan:
 
     @property
     def headline(self) -> str:
-        error = max(self.errors.values(), default=0.0)
-        state = "hold NaN or inf" if error == float("inf") else f"are off by {describe_error(error)}"
-        verdict = f"Under {self.profile} the outputs {state} (tolerance {describe_error(self.tolerance)})."
+        error, tolerance = self.error, describe_error(self.tolerance, self.metric)
+        size = describe_error(error, self.metric) + f" in {self.metric}" * (self.metric != ERROR)
+        state = "hold NaN or inf" if error == float("inf") else f"are off by {size}"
+        verdict = f"Under {self.profile} the outputs {state} (tolerance {tolerance})."
         if count := len(self.not_emulated):
             operators = ", ".join(sorted(set(self.not_emulated.values())))
             gap = f"{count:,} node{' was' if count == 1 else 's were'} not emulated ({operators})"
@@ -108,20 +158,27 @@ class Scan:
         )
 
     def __str__(self) -> str:
-        return "\n".join([self.headline, *map(str, self.harmful), *map(one_line, self.notes)])
+        harmful = (str(group) for group in self.groups if group.findings[0].harmful)
+        return "\n".join([self.headline, *harmful, *map(one_line, self.notes)])
 
     def to_json(self) -> dict[str, Any]:
+        ranks = {finding: rank for rank, finding in enumerate(self.findings)}
         return {
             "model": self.model,
             "profile": self.profile.name,
             "tolerance": self.tolerance,
+            "metric": self.metric,
             "samples": self.samples,
             "errors": self.errors,
             "harmful": len(self.harmful),
             "findings": [asdict(finding) for finding in self.findings],
+            "groups": [
+                {"title": group.title, "findings": [ranks[each] for each in group.findings]}
+                for group in self.groups
+            ],
             "notes": self.notes,
             "not_emulated": self.not_emulated,
         }
 
     def to_html(self) -> str:
-        return render_report(self)
+        return render_report([self])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,9 @@ from fakelowp.graph.rewrites import rewrite
 from fakelowp.profiles import Profile, load_profile
 from fakelowp.scanning.causes import Causes
 from fakelowp.scanning.effects import Experiments
-from fakelowp.scanning.measures import is_float, plain
+from fakelowp.scanning.layers import first_alike
+from fakelowp.scanning.measures import ERROR, describe_error, is_float, plain
+from fakelowp.scanning.metrics import Loss, Metric
 from fakelowp.scanning.result import Finding, NodeFigures, Scan
 from fakelowp.scanning.stepping import Stepper
 from fakelowp.scanning.survey import Survey, survey
@@ -40,46 +42,73 @@ def scan(
     tolerance: float = TOLERANCE,
     fallback: str | Backend | None = None,
     init_net: Any = None,
+    metric: str | Loss | None = None,
 ) -> Scan:
     """Runs a model under a profile beside a run in fp32, and finds the causes of their difference.
 
-    `feeds` is one sample of inputs, or a list of them. A finding is harmful if it puts the outputs'
-    relative error past `tolerance`. Unsupported operators are an error unless `fallback` runs them.
+    `feeds` is one sample of inputs, or a list of them. A finding is harmful if it puts the outputs' error
+    past `tolerance`. `metric` measures that: "error", "top1", "kl", "cosine", or a function of (got, true)
+    that gives a loss. Unsupported operators are an error unless `fallback` runs them.
     """
-    loaded = load_profile(profile)
-    second = None if fallback is None else load_backend(fallback)
-    result = scan_samples(load_samples(model, feeds, init_net), loaded, tolerance, second)
+    request = Request.load(profile, tolerance, metric, fallback)
+    result = scan_samples(load_samples(model, feeds, init_net), request)
     return replace(result, model=Path(model).name) if isinstance(model, str | os.PathLike) else result
 
 
-def check_request(
-    samples: Sequence[Sample], profile: Profile, tolerance: float, fallback: Backend | None
-) -> None:
-    if not (isinstance(tolerance, int | float) and 0 <= tolerance < float("inf")):
-        raise Error(f"the tolerance must be a relative error of 0 or more, such as 0.02, not {tolerance!r}")
-    for sample in samples:
-        if reason := why_nothing_is_narrow(sample.graph, profile):
-            raise Error(reason)
-        require_support(with_fallback(Emulator(profile), fallback), sample.graph.bound_to(sample.feeds))
+@dataclass(frozen=True)
+class Request:
+    """What `scan` or `fix` is asked."""
+
+    profile: Profile
+    tolerance: float
+    metric: Metric
+    fallback: Backend | None
+
+    @classmethod
+    def load(cls, profile: Any, tolerance: float, metric: str | Loss | None, fallback: Any) -> "Request":
+        if not (isinstance(tolerance, int | float) and 0 <= tolerance < float("inf")):
+            raise Error(f"the tolerance must be an error of 0 or more, such as 0.02, not {tolerance!r}")
+        second = None if fallback is None else load_backend(fallback)
+        return cls(load_profile(profile), tolerance, Metric.load(metric), second)
+
+    def check(self, samples: Sequence[Sample]) -> None:
+        backend = with_fallback(Emulator(self.profile), self.fallback)
+        for sample in samples:
+            if reason := why_nothing_is_narrow(sample.graph, self.profile):
+                raise Error(reason)
+            require_support(backend, sample.graph.bound_to(sample.feeds))
+
+    def begin(self, samples: Sequence[Sample], index: int) -> tuple[Stepper, Truth]:
+        """Runs one sample in fp32."""
+        sample, title = samples[index], f"{self.profile}, sample {index + 1} of {len(samples)}"
+        graph = rewrite(sample.graph.bound_to(sample.feeds), self.profile)
+        stepper = Stepper(graph, self.profile, self.fallback, title)
+        truth = Truth(stepper, sample.feeds, self.metric)
+        if self.metric.function and (loss := max(truth.errors(truth.outputs).values())) > self.tolerance:
+            raise Error(
+                f"{self.metric.name} gives {loss:.3g} for the true outputs themselves, which is past the "
+                "tolerance; a metric is a loss, and near 0 where its arguments agree"
+            )
+        return stepper, truth
 
 
-def scan_samples(
-    samples: Sequence[Sample], profile: Profile, tolerance: float, fallback: Backend | None
-) -> Scan:
-    check_request(samples, profile, tolerance, fallback)
+@np.errstate(all="ignore")
+def scan_samples(samples: Sequence[Sample], request: Request) -> Scan:
+    request.check(samples)
+    profile, tolerance, metric = request.profile, request.tolerance, request.metric.name
     findings: dict[tuple[str, str], Finding] = {}
     nodes: dict[str, NodeFigures] = {}
     errors: dict[str, float] = {}
     notes: list[str] = []
-    judged = 0
+    judged, relative = 0, 0.0
     for index, sample in enumerate(samples):
-        stepper = Stepper(rewrite(sample.graph.bound_to(sample.feeds), profile), profile, fallback)
-        with np.errstate(all="ignore"):
-            truth = Truth(stepper, sample.feeds)
-            seen = survey(stepper, sample.feeds, truth)
-            causes = Causes(Experiments(stepper, sample.feeds, truth), seen, tolerance, index).findings()
-        judged += sum(truth.judged.values())
-        for finding in [*causes, *_nans_of_fp32(stepper.graph, sample, seen, index)]:
+        stepper, truth = request.begin(samples, index)
+        seen = survey(stepper, sample.feeds, truth)
+        experiments = Experiments(stepper, sample.feeds, truth)
+        causes = Causes(experiments, seen, tolerance, first_alike(stepper.graph)).findings()
+        judged, relative = judged + sum(truth.judged.values()), max(relative, seen.relative_error)
+        for each in [*causes, *_nans_of_fp32(stepper.graph, sample, seen)]:
+            finding = replace(each, sample=index, metric=metric)
             key = finding.node, finding.event
             findings[key] = min(findings.get(key, finding), finding, key=_rank)
         for figures in seen.nodes:
@@ -90,6 +119,10 @@ def scan_samples(
     if not judged and not any(errors.values()):
         raise nothing_judged(truth)
     graph = samples[0].graph
+    if metric != ERROR:
+        notes.append(f"The outputs' relative error is {describe_error(relative)}.")
+        if others := [repr(name) for name, x in truth.outputs.items() if not request.metric.applies_to(x)]:
+            notes.append(f"{metric} needs rows of floats, so the relative error judges {', '.join(others)}.")
     if foreign := not_emulated(graph, profile):
         notes.append(
             f"These ran in their declared types, and were not examined: {list_by_operator(foreign)}."
@@ -110,6 +143,7 @@ def scan_samples(
         [*nodes.values()],
         [*dict.fromkeys(notes)],
         {node.name: node.op for node in foreign},
+        metric,
     )
 
 
@@ -137,7 +171,7 @@ def _notes(sample: Sample, truth: Truth, seen: Survey, causes: list[Finding]) ->
             yield f"The NaN or inf in the output {name!r} first appears at {origin}"
 
 
-def _nans_of_fp32(graph: Graph, sample: Sample, seen: Survey, index: int) -> Iterator[Finding]:
+def _nans_of_fp32(graph: Graph, sample: Sample, seen: Survey) -> Iterator[Finding]:
     """Where each NaN that the outputs hold even in fp32 comes from. The profile is not to blame."""
     given = {**graph.constants, **sample.feeds}
     for node in dict.fromkeys(seen.nan_at[name] for name in graph.outputs if name in seen.nan_at):
@@ -145,12 +179,17 @@ def _nans_of_fp32(graph: Graph, sample: Sample, seen: Survey, index: int) -> Ite
         step = RESULT if source is None else f"input {source}"
         detail = f"{'gives' if source is None else 'holds'} NaN even in fp32, and it reaches the outputs"
         yield Finding(
-            node.name, node.op, node.module, step, "nan", 0.0, detail, 0.0, 0.0, 0.0, 1, False, False, index
+            node.name, node.op, node.module, step, "nan", 0.0, detail, 0.0, 0.0, 0.0, 1, False, False, 0
         )
 
 
 def _rank(finding: Finding) -> tuple[bool, int, bool, float]:
     """An output that is 100% wrong is as lost as a NaN; of two such causes, the earlier comes first."""
     if finding.harmful:
-        return False, finding.hidden, False, -round(min(finding.effect, 1.0), 3)
+        return (
+            False,
+            finding.hidden,
+            bool(finding.node) and finding.together > 1,
+            -round(min(finding.effect, 1.0), 3),
+        )
     return True, {"nan": 0, "overflow": 1}.get(finding.event, 2), finding.together > 1, -finding.effect

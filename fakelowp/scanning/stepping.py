@@ -1,8 +1,9 @@
 """Runs a graph one node at a time, each under the profile or in fp32 as the caller chooses."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
-from functools import cached_property
+import logging
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -13,22 +14,28 @@ from fakelowp.emulator.engine import EmulatorEngine
 from fakelowp.errors import Error
 from fakelowp.float_flags import process_flags
 from fakelowp.graph import Graph, Node, Tensors, TensorType
-from fakelowp.graph.plan import resolve_as_is
-from fakelowp.graph.precision import cast_rule
+from fakelowp.graph.partition import boundary, partition
+from fakelowp.graph.precision import cast_rule, with_extremes_clamped
 from fakelowp.graph.program import PlannedProgram
 from fakelowp.profiles import Arithmetic, Profile, load_builtin
 from fakelowp.profiles.formats import BF16, FP16, FP32, Format, format_of
-from fakelowp.records import Role, Trait
+from fakelowp.records import OPERATORS, Role, Trait
 from fakelowp.scanning.measures import is_float
 
+PROGRESS = logging.getLogger("fakelowp.progress")
 REMOVABLE = ("overflow", "underflow", "stall")  # the events that a node can be run without
 
 
 def widened(profile: Profile) -> Profile:
-    """The same recipes, and so the same steps, with no narrow rounding."""
-    ieee = {"rounding": "nearest_even", "subnormals": "keep", "overflow": "inf"}
-    sums = {"accumulator": "fp32", "fma": True, "alignment_bits": 0, "block": 0}
-    return profile.with_knobs(format="fp32", cast="all", **sums, **ieee)
+    """The same recipes, and so the same steps, in plain fp32. Any other knob, now or to come, is off."""
+    kept = {"padding", "maximum", *(operator.recipe for operator in OPERATORS.all.values())}
+
+    def recipes(knobs: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in knobs.items() if name in kept}
+
+    operators = {name: recipes(knobs) for name, knobs in profile.operators.items()}
+    everywhere = {**recipes(profile.everywhere), "format": FP32, "cast": "all"}
+    return Profile("wide", knobs=recipes(profile.knobs), operators=operators, everywhere=everywhere)
 
 
 def _spared(profile: Profile, arithmetic: Arithmetic, events: Collection[str]) -> Profile:
@@ -43,28 +50,63 @@ def _spared(profile: Profile, arithmetic: Arithmetic, events: Collection[str]) -
     return plain.with_knobs(format=names[0], accumulator=names[1], alignment_bits=0, cast="all")
 
 
+@dataclass
+class _Compiled:
+    """One node's program, which holds for as long as it meets the very same constants."""
+
+    constants: list[np.ndarray]
+    program: Program
+    results: Tensors | None = None  # if they follow from the constants alone
+
+
 class Stepper:
     """Each method takes the tensors that are alive and gives the node's outputs.
 
-    With `steps`, it also stores there the named steps inside the node.
+    With `steps`, it also stores there the named steps inside the node. `title` heads lines of progress.
     """
 
-    def __init__(self, graph: Graph, profile: Profile, fallback: Backend | None) -> None:
-        self.graph, self.profile, self._fallback = graph, profile, fallback
+    def __init__(self, graph: Graph, profile: Profile, fallback: Backend | None, title: str = "") -> None:
+        self.graph, self.profile, self._fallback, self._title = graph, profile, fallback, title
         self._mixed = cast_rule(graph, profile) == "declared"
         self._narrow = replace(profile, rewrites=()).with_knobs(cast=cast_rule(graph, profile))
-        self._wide = widened(self._narrow)
-        self._plan = resolve_as_is(graph, self._narrow)
-        self._steps = {step.node: step for step in self._plan.steps}
-        self._wide_programs: dict[Node, Program] = {}
+        self._wide = widened(profile)
+        self._compiled: dict[Hashable, _Compiled] = {}
+        self._dtypes = {name: type.dtype for name, type in graph.types.items() if type.dtype is not None}
+        supports = Emulator(profile).supports
+        self._foreign = {node: (node,) for node in graph.nodes if not supports(node, graph)}
+        self.nodes = [*self._joined()]
+        last = {name: node for node in self.nodes for name in (*node.inputs, *node.outputs) if name}
+        self._dying: dict[Node, list[str]] = {node: [] for node in self.nodes}
+        for name in last.keys() - set(graph.outputs):
+            self._dying[last[name]].append(name)
         # Feeds and constants, also once they are reshaped: their first rounding is still to come.
         self.given = {*graph.inputs, *graph.constants}
         self._moves: set[Node] = set()
-        for node in graph.nodes:
+        for node in self.nodes:
             self._sort(node)
 
+    def _joined(self) -> Iterator[Node]:
+        """A result of unknown type may be a sequence, which cannot leave the fallback.
+
+        Then the fallback's nodes go together as they do in `run`, and the first stands for them.
+        """
+
+        def is_opaque(nodes: Collection[Node]) -> bool:
+            return any(x and x not in self._dtypes for each in nodes if not each.domain for x in each.outputs)
+
+        if not is_opaque(self._foreign):
+            yield from self.graph.nodes
+            return
+        for part in partition(self.graph.nodes, lambda node: node not in self._foreign):
+            if part.taken or not is_opaque(part.nodes):
+                yield from part.nodes
+            else:
+                inputs, outputs = map(tuple, boundary(part.nodes, self.graph.uses))
+                yield (joined := replace(part.nodes[0], inputs=inputs, outputs=outputs, domain="joined"))
+                self._foreign[joined] = part.nodes
+
     def _sort(self, node: Node) -> None:
-        if not node.has(Trait.MOVES | Trait.CASTS):
+        if node in self._foreign or not node.has(Trait.MOVES | Trait.CASTS):
             return
         graph = self.graph
         floats = [name for name in node.inputs if name and self._format(name)]
@@ -82,34 +124,41 @@ class Stepper:
             self._moves.add(node)
 
     def _format(self, name: str) -> Format | None:
-        dtype = self.graph.types[name].dtype
-        return FP32 if dtype is None else format_of(dtype)
+        return format_of(self._dtypes[name]) if name in self._dtypes else FP32
+
+    def _narrow_input(self, node: Node) -> Format | None:
+        return next((each for name in node.inputs if (each := self._format(name)) and each.is_narrow), None)
 
     def computes(self, node: Node) -> bool:
         """Whether the profile can make any difference to the node."""
-        if self._falls_back(node):
-            return any(format.is_narrow for name in node.inputs if name and (format := self._format(name)))
+        if node in self._foreign:
+            return bool(self._narrow_input(node))
         return node not in self._moves and not node.is_custom
 
-    def _falls_back(self, node: Node) -> bool:
-        return not Emulator(self._narrow).supports(node, self.graph)
-
-    def arithmetic(self, node: Node, of_result: bool = False) -> Arithmetic:
-        """A Cast alone reads in one arithmetic and writes in another."""
-        step = self._steps[node]
-        if of_result and node.has(Trait.CASTS) and (target := step.outputs[0].format):
-            return self._plan.arithmetic_of(node, target)
-        return step.arithmetic
-
-    @cached_property
-    def _dying(self) -> Mapping[Node, list[str]]:
-        return {step.node: frees for step, _, frees in self._plan.schedule}
+    def arithmetic(self, node: Node, live: Tensors) -> tuple[Arithmetic, Arithmetic]:
+        """That in which it reads, and that of its result. They differ for a Cast alone."""
+        if node in self._foreign:
+            return (self._narrow.arithmetic(declared=self._narrow_input(node)),) * 2
+        program: Any = self._compiled_for(node, live, self._narrow).program
+        plan = program.plan_for(tuple((live[name].dtype, live[name].shape) for name in program.graph.inputs))
+        (step,) = plan.steps
+        target = step.outputs[0].format if node.has(Trait.CASTS) else None
+        return step.arithmetic, plan.arithmetic_of(node, target) if target else step.arithmetic
 
     def start(self, feeds: Tensors) -> Tensors:
         return {**self.graph.constants, **feeds}
 
     def start_narrow(self, feeds: Tensors) -> Tensors:
-        return {name: self._plan.constant(name) for name in self.graph.constants} | feeds
+        if self._mixed:
+            return self.start(feeds)
+        general = self._narrow.arithmetic()
+        return {name: with_extremes_clamped(x, general) for name, x in self.graph.constants.items()} | feeds
+
+    def walk(self, task: str, start: int = 0, stop: int | None = None) -> Iterator[Node]:
+        for position, node in enumerate(self.nodes[start:stop], start + 1):
+            if self._title:
+                PROGRESS.info("%s: %s, node %d of %d", self._title, task, position, len(self.nodes))
+            yield node
 
     def advance(self, node: Node, live: Tensors, outputs: Tensors) -> None:
         live.update(outputs)
@@ -120,7 +169,7 @@ class Stepper:
         """The outputs; and for those that were joined from several tensors, the part of each value."""
         live, parts = self.start(feeds), Tensors()
         numbers = {name: number for number, name in enumerate(self.graph.types, 1)}
-        for node in self.graph.nodes:
+        for node in self.walk("running in fp32"):
             outputs = self.wide(node, live)
             parts |= {
                 name: array
@@ -148,60 +197,69 @@ class Stepper:
             name: parts.get(name, np.broadcast_to(np.float32(numbers[name]), live[name].shape))
             for name in data
         }
-        return self.wide_on_other_constants(
-            node, {name: live[name] for name in node.inputs if name} | numbered
-        )
+        return self.wide(node, {name: live[name] for name in node.inputs if name} | numbered)
 
     def wide(self, node: Node, live: Tensors, steps: Tensors | None = None) -> Tensors:
-        if moved := self._moved(node, live):
-            return moved
-        if node not in self._wide_programs:  # kept, since it holds the packed weights
-            self._wide_programs[node] = self._compile(replace(node, pinned=""), live, self._wide)
-        return _call(self._wide_programs[node], node, live, steps)
-
-    def wide_on_other_constants(self, node: Node, live: Tensors) -> Tensors:
-        return _call(self._compile(replace(node, pinned=""), live, self._wide), node, live, None)
+        compiled = self._compiled_for(node, live, self._wide)
+        if compiled.results and steps is None:
+            return compiled.results
+        results = _call(compiled.program, node, live, steps)
+        if self.graph.constant_names.issuperset(results):  # so that their readers keep them packed
+            compiled.results = compiled.results or results
+        return compiled.results or results
 
     def narrow(self, node: Node, live: Tensors, steps: Tensors | None = None) -> Tensors:
-        return self._moved(node, live) or _call(self._compile(node, live, self._narrow), node, live, steps)
+        results = _call(self._compiled_for(node, live, self._narrow).program, node, live, steps)
+        # What follows a fallback's own operator has types that only a run can tell.
+        self._dtypes.update({name: x.dtype for name, x in results.items() if name not in self._dtypes})
+        return results
 
     def narrow_without(self, events: Collection[str], node: Node, live: Tensors) -> Tensors:
-        if self._falls_back(node):
+        if node in self._foreign:
             return self.wide(node, live)
+        reads, writes = self.arithmetic(node, live)
         profile = load_builtin(node.pinned) if node.pinned else self._narrow
-        arithmetic = self.arithmetic(node, of_result=True)
-        if not arithmetic.format.is_narrow:
-            arithmetic = self.arithmetic(node)
-        spared = _spared(profile, arithmetic, events)
-        return _call(self._compile(replace(node, pinned=""), live, spared), node, live, None)
+        spared = _spared(profile, writes if writes.format.is_narrow else reads, events)
+        return _call(self._compiled_for(node, live, spared).program, node, live, None)
 
-    def _moved(self, node: Node, live: Tensors) -> Tensors | None:
-        """Moves give views here, so that a transposed weight is not held twice."""
-        if node not in self._moves:
-            return None
-        arrays: list[Any] = [live[name] if name else None for name in node.inputs]
-        try:
-            results = arrays[:1] if node.has(Trait.CASTS) else node.operator.exactly(arrays, node.settings)
-        except (Error, ValueError, LookupError, TypeError, ArithmeticError):
-            return None  # the engine will meet the same fault, and explain it
-        named = {name: each for name, each in zip(node.outputs, results, strict=False) if name}
-        return named if len(results) >= len(node.outputs) else None
+    def _compiled_for(self, node: Node, live: Tensors, profile: Profile) -> _Compiled:
+        arrays = {name: live[name] for name in node.inputs if name}
+        constants = [array for name, array in arrays.items() if name in self.graph.constant_names]
+        kinds = ((x.dtype, node in self._foreign and x.shape) for x in arrays.values())
+        compiled = self._compiled.get(key := (node, profile.name, *kinds))
+        if not compiled or not all(map(is_, compiled.constants, constants)):
+            compiled = self._compiled[key] = _Compiled(constants, self._compile(node, arrays, profile))
+        return compiled
 
     @process_flags
-    def _compile(self, node: Node, live: Tensors, profile: Profile) -> Program:
+    def _compile(self, node: Node, arrays: Tensors, profile: Profile) -> Program:
         graph, constants, inputs = self.graph, {}, {}
-        for name in filter(None, node.inputs):
-            array, declared = live[name], graph.types[name].dtype
-            if name in self.given and name in graph.constant_names and array.dtype == declared:
+        for name, array in arrays.items():
+            declared = self._dtypes.get(name, array.dtype)
+            if name in graph.constant_names and array.dtype == declared:
                 constants[name] = array
             else:
-                inputs[name] = TensorType(array.dtype if declared is None else declared, array.shape)
-        piece = Graph((node,), inputs, tuple(filter(None, node.outputs)), constants)
-        if self._fallback and self._falls_back(node):
-            return (
-                _in_float32(self._fallback, piece) if profile is self._wide else self._fallback.compile(piece)
-            )
-        return PlannedProgram(piece, profile, EmulatorEngine())  # a replay would keep every node's buffers
+                inputs[name] = TensorType(declared, array.shape)
+        nodes = self._foreign.get(node) or (node if profile is self._narrow else replace(node, pinned=""),)
+        piece = Graph(nodes, inputs, tuple(filter(None, node.outputs)), constants, opset=graph.opset)
+        if self._fallback and node in self._foreign:
+            compile = _in_float32 if profile is self._wide else lambda backend, piece: backend.compile(piece)
+            return compile(self._fallback, piece)
+        # Only the wide run is repeated often enough to be worth a packed copy of every weight.
+        keeps = profile is self._wide and bool(inputs)
+        program = PlannedProgram(piece, profile, EmulatorEngine(keeps))
+        return (lambda feeds: _moved(node, feeds) or program(feeds)) if node in self._moves else program
+
+
+def _moved(node: Node, live: Mapping[str, np.ndarray]) -> Tensors | None:
+    """Moves give views here, so that a transposed weight is not held twice."""
+    arrays: Sequence[Any] = [live[name] if name else None for name in node.inputs]
+    try:
+        results = arrays[:1] if node.has(Trait.CASTS) else node.operator.exactly(arrays, node.settings)
+    except (Error, ValueError, LookupError, TypeError, ArithmeticError):
+        return None  # the engine will meet the same fault, and explain it
+    named = {name: each for name, each in zip(node.outputs, results, strict=False) if name}
+    return named if len(results) >= len(node.outputs) else None
 
 
 def _in_float32(backend: Backend, piece: Graph) -> Program:
@@ -217,7 +275,10 @@ def _in_float32(backend: Backend, piece: Graph) -> Program:
         name: replace(type, dtype=np.dtype(np.float32)) if is_narrow(type.dtype) else type
         for name, type in piece.inputs.items()
     }
-    program = backend.compile(replace(piece, inputs=inputs, constants=widen(piece.constants)))
+    try:
+        program = backend.compile(replace(piece, inputs=inputs, constants=widen(piece.constants)))
+    except Error:  # the operator, or one of its attributes, insists on the narrow type
+        return backend.compile(piece)
     return lambda feeds: program(widen(feeds))
 
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from fakelowp.errors import Error, Unsupported
 from fakelowp.graph import Node, Tensors
+from fakelowp.profiles.formats import FP32
+from fakelowp.records import Role, Trait
 from fakelowp.scanning.events import Diagnosis, Event
 from fakelowp.scanning.measures import Span, is_float, plain, relative_error
 from fakelowp.scanning.result import NodeFigures
@@ -27,7 +29,8 @@ class Suspect:
 
 @dataclass
 class Survey:
-    errors: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)  # of the outputs, by the metric
+    relative_error: float = math.inf  # the worst of theirs, whatever the metric
     suspects: list[Suspect] = field(default_factory=list)
     nodes: list[NodeFigures] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -40,7 +43,7 @@ def survey(stepper: Stepper, feeds: Tensors, truth: Truth) -> Survey:
     wide, narrow = stepper.start(feeds), stepper.start_narrow(feeds)
     errors: dict[str, float] = {}
     stopped = False
-    for position, node in enumerate(graph.nodes):
+    for position, node in enumerate(stepper.walk("trying each node")):
         trial = Trial(stepper, node, wide) if stepper.computes(node) else None
         true = trial.true if trial else stepper.wide(node, wide)
         steps: Tensors = {}
@@ -54,13 +57,17 @@ def survey(stepper: Stepper, feeds: Tensors, truth: Truth) -> Survey:
         if not stepper.given.issuperset(true):
             errors |= {name: relative_error(got[name], true[name]) for name in true}
         if trial and any(map(is_float, [*true.values(), *trial.inputs.values()])):
-            format = stepper.arithmetic(node, of_result=True).format
+            format, event = trial.arithmetic.format, Diagnosis(trial).event()
             inherited = max(errors.get(name, 0.0) for name in node.inputs)
             own, reached = trial.error, _reaches([*steps.values(), *got.values()], format.largest)
-            result.suspects.append(Suspect(node, position, Diagnosis(trial).event(), own, inherited, reached))
+            result.suspects.append(Suspect(node, position, event, own, inherited, reached))
             error_here = max(errors[name] for name in true)
             span = Span.around(map(Span.of, true.values()))
-            result.nodes.append(NodeFigures(node.name, node.op, format.is_narrow, error_here, own, span))
+            result.nodes.append(
+                NodeFigures(
+                    node.name, node.op, format.is_narrow, error_here, own, span, _peak(trial, wide, event)
+                )
+            )
         for name, array in true.items():
             if is_float(array) and not graph.constant_names.issuperset(true):
                 if _is_lost(got[name], array):
@@ -70,7 +77,29 @@ def survey(stepper: Stepper, feeds: Tensors, truth: Truth) -> Survey:
         stepper.advance(node, wide, true)
         stepper.advance(node, narrow, got)
     result.errors = dict.fromkeys(graph.outputs, math.inf) if stopped else truth.errors(narrow)
+    if not stopped:
+        result.relative_error = max(truth.relative_error(name, narrow[name]) for name in graph.outputs)
     return result
+
+
+def _peak(trial: Trial, live: Tensors, event: Event | None) -> float:
+    """The largest magnitude that the node must hold. Constants do not vary, so they count only if lost."""
+    node, arithmetic = trial.node, trial.arithmetic
+    # A mask of float32's lowest becomes the format's lowest, which is safe until something is added to it.
+    ceiling = math.inf if node.has(Trait.ADDS) or arithmetic.extreme_constants != "clamp" else FP32.largest
+
+    def largest(array: np.ndarray) -> float:
+        sizes = np.abs(plain(array)) if is_float(array) else np.zeros(())
+        return float(sizes.max(where=sizes < ceiling, initial=0))
+
+    rounds_steps = arithmetic.for_steps.format.is_narrow or arithmetic.for_sums.format.is_narrow
+    peaks = [*map(largest, [*trial.true.values(), *(step.want for step in trial.steps if rounds_steps)])]
+    for name in node.inputs_as(*set(Role) - {Role.INDEX}):
+        peak = largest(live[name])
+        peaks += [peak] * (name not in trial.stepper.graph.constant_names or peak > arithmetic.format.largest)
+    if event and event.kind == "overflow" and event.magnitude < ceiling:  # a partial sum is no step
+        peaks.append(event.magnitude)
+    return max(peaks)
 
 
 def _is_lost(got: np.ndarray, true: np.ndarray) -> bool:

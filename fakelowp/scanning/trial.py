@@ -25,25 +25,29 @@ class Trial:
 
     A computed input that the format cannot hold is its producer's fault. So both sides get it as
     infinite or zero, and `want` differs from `true` where that matters. The node is spared the
-    events in `without`.
+    events in `without`. Only a trial that is `watched` has the steps inside the node.
     """
 
-    def __init__(self, stepper: Stepper, node: Node, live: Tensors, without: Collection[str] = ()) -> None:
+    def __init__(
+        self, stepper: Stepper, node: Node, live: Tensors, without: Collection[str] = (), watched: bool = True
+    ) -> None:
         self.stepper, self.node = stepper, node
-        limits = Limits(stepper.arithmetic(node).for_results)
+        reads, self.arithmetic = stepper.arithmetic(node, live)
+        limits = Limits(reads.for_results)
         self.inputs = {
             name: live[name] if name in stepper.given else limits.without_lost(live[name])
             for name in filter(None, node.inputs)
         }
         self._want_steps: Tensors = {}
         self._got_steps: Tensors = {}
-        self.true = self.want = stepper.wide(node, live, self._want_steps)
+        wanted, got = (self._want_steps, self._got_steps) if watched else (None, None)
+        self.true = self.want = stepper.wide(node, live, wanted)
         if any(array is not live[name] for name, array in self.inputs.items()):
-            self.want = stepper.wide(node, self.inputs, self._want_steps)
+            self.want = stepper.wide(node, self.inputs, wanted)
         if without:
             self.got = stepper.narrow_without(without, node, self.inputs)
         else:
-            self.got = stepper.narrow(node, self.inputs, self._got_steps)
+            self.got = stepper.narrow(node, self.inputs, got)
 
     @cached_property
     def error(self) -> float:

@@ -8,6 +8,7 @@ from fakelowp.errors import Error
 from fakelowp.graph import Tensors
 from fakelowp.profiles.formats import FP16, FP32
 from fakelowp.scanning.measures import is_float, plain, relative_error
+from fakelowp.scanning.metrics import Metric
 from fakelowp.scanning.scales import Scales
 from fakelowp.scanning.stepping import Stepper
 
@@ -16,8 +17,9 @@ _NOISE_BELOW = 1e-3  # larger values are not suspected of being fp32's own round
 
 
 class Truth:
-    def __init__(self, stepper: Stepper, feeds: Tensors) -> None:
+    def __init__(self, stepper: Stepper, feeds: Tensors, metric: Metric) -> None:
         self.outputs, parts = stepper.run_wide(feeds)
+        self.metric = metric
         format = stepper.profile.format
         self._huge = min(format.largest, FP16.largest) / 2
         floats = {name: plain(array) for name, array in self.outputs.items() if is_float(array)}
@@ -34,9 +36,15 @@ class Truth:
         }
 
     def errors(self, got: Tensors) -> dict[str, float]:
-        return {name: self._error(name, got[name]) for name in self.outputs}
+        """By the metric, for the outputs that it applies to."""
+        return {
+            name: self.metric(got[name], true)
+            if got[name].shape == true.shape and self.judged[name] and self.metric.applies_to(true)
+            else self.relative_error(name, got[name])
+            for name, true in self.outputs.items()
+        }
 
-    def _error(self, name: str, got: np.ndarray) -> float:
+    def relative_error(self, name: str, got: np.ndarray) -> float:
         true = self.outputs[name]
         if name not in self._values or got.shape != true.shape:
             return relative_error(got, true)

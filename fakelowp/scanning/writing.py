@@ -1,17 +1,16 @@
-"""Writes the model that `fix` chose, if ONNX's checker passes it, and says what was changed."""
+"""Makes the ONNX model that `fix` chose, holds it to ONNX's checker, and says what was changed."""
 
-import os
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import onnx
 
 from fakelowp.errors import Error
-from fakelowp.files import replacing
 from fakelowp.graph import Graph, Node
-from fakelowp.graph.export import save_onnx
+from fakelowp.graph.export import bytes_or_path, to_onnx
 from fakelowp.printing import one_line
 from fakelowp.profiles.formats import Format, format_of
 from fakelowp.records import Trait
@@ -35,42 +34,32 @@ _SENTENCES = {
 Changes = dict[str, list[str]]  # names, under each key of _SENTENCES
 
 
-def write_checked(
-    before: Graph, after: Graph, ranks: Mapping[str, int], source: Path | None, output: Path
-) -> Changes:
-    """`source` is the user's ONNX file, if there is one. An invalid model leaves `output` as it was."""
-    original = onnx.load(source, "protobuf", load_external_data=False) if source else None
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=output.parent, prefix=".") as folder:
-            draft = Path(folder, output.name)
-            save_onnx(after, draft, ranks)
-            model = onnx.load(draft, "protobuf", load_external_data=False)
-            if original:
-                _keep_declarations(original, model)
-                draft.write_bytes(model.SerializeToString())
-            if problem := _problem(draft):
-                raise Error(f"nothing was written, because {_culprit(source)}: {problem}")
-            for file in sorted(Path(folder).iterdir(), reverse=True):  # the weights first
-                with replacing(output.with_name(file.name)) as scratch:
-                    os.replace(file, scratch)
-    except OSError as error:
-        raise Error(f"cannot write {output}: {error.strerror or error}") from None
-    return _changes(before, after) | (_changes_on_reading(original, before, model) if original else {})
+def checked_model(
+    before: Graph, after: Graph, ranks: Mapping[str, int], source: Path | onnx.ModelProto | None
+) -> tuple[onnx.ModelProto, Changes]:
+    """`source` is the user's ONNX model, if there is one."""
+    model, changes = to_onnx(after, ranks), _changes(before, after)
+    if source is not None:
+        is_file = isinstance(source, Path)
+        original: Any = onnx.load(str(source), "protobuf", load_external_data=False) if is_file else source
+        _keep_declarations(original, model)
+        changes |= _changes_on_reading(original, before, model)
+    if problem := _problem(model):
+        culprit = "the mixed model would not be valid ONNX"
+        if source is not None and _problem(source):
+            name = one_line(str(source)) if isinstance(source, Path) else "the model"
+            culprit = f"{name} is not valid ONNX, and the mixed model would not be either"
+        raise Error(f"nothing was written, because {culprit}: {problem}")
+    return model, changes
 
 
-def _problem(path: Path) -> str | None:
+def _problem(model: Path | onnx.ModelProto) -> str | None:
     try:
-        onnx.checker.check_model(path, full_check=True)
+        with nullcontext(model) if isinstance(model, Path) else bytes_or_path(model) as checked:
+            onnx.checker.check_model(checked, full_check=True)
     except _INVALID as error:
         return one_line(" ".join(str(error).split()))
     return None
-
-
-def _culprit(source: Path | None) -> str:
-    if source and _problem(source):
-        return f"{one_line(str(source))} is not valid ONNX, and the mixed model would not be either"
-    return "the mixed model would not be valid ONNX"
 
 
 def _keep_declarations(original: onnx.ModelProto, model: onnx.ModelProto) -> None:
@@ -125,7 +114,7 @@ def _converted_constants(
     for name in filter(new.__contains__, old):
         for was, now in zip(old[name].inputs, new[name].inputs, strict=False):
             if was != now and was in before.constants:
-                yield was, after.constants[now]
+                yield was, after.constants[now if now in after.constants else after.producers[now].inputs[0]]
 
 
 def _is_clipped(array: np.ndarray, converted: np.ndarray) -> bool:

@@ -2,9 +2,6 @@ import numpy as np
 import pytest
 
 import fakelowp
-from fakelowp.frontends.loading import load_samples
-from fakelowp.profiles import load_profile
-from fakelowp.scanning.fixing import fix
 from tests.frontends.onnx_builders import parse
 
 ONES = np.ones(3000, np.float32)
@@ -27,9 +24,9 @@ def test_a_float64_constant_does_not_keep_a_float32_model_from_the_profile(facto
     assert fakelowp.run(model, ONES, "emulator:fp16")["y"] == 4096
     assert fakelowp.check(model, ONES, "emulator:fp16").ok
     assert fakelowp.scan(model, ONES).findings[0].event == "stall"
-    mended = fix(load_samples(model, ONES), load_profile("fp16"), 0.02, None)
-    assert [node.name for node in mended.kept] == ["y"]
-    assert fakelowp.run(mended.graph.to_onnx(), ONES, "emulator:fp16")["y"] == 6000
+    mended = fakelowp.fix(model, ONES)
+    assert mended.nodes == ["y"]
+    assert fakelowp.run(mended.model, ONES, "emulator:fp16")["y"] == 6000
 
 
 def test_a_model_that_computes_on_its_inputs_in_float64_is_mixed():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 
 from tests.frontends.onnx_builders import parse
 
@@ -24,6 +25,23 @@ def normal(*shape):
 def rms_norm(x, y):
     return f"""{y}_axis = Constant<value_ints = [-1]>()  {y}_square = Mul({x}, {x})
         {y}_mean = ReduceMean({y}_square, {y}_axis)  {y}_root = Sqrt({y}_mean)  {y} = Div({x}, {y}_root) """
+
+
+def with_constants(model, **constants):
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items()
+    )
+    return model
+
+
+def stack_of_norms(layers):
+    """Each layer adds to the stream its norm, which it takes after a gain of its own."""
+    body = "".join(
+        f"""i{k} = Constant<value_int = {k}>()  g{k} = Gather(gains, i{k})  s{k} = Mul(h{k}, g{k})
+        {rms_norm(f"s{k}", f"n{k}")}  h{k + 1} = Add(h{k}, n{k})  """
+        for k in range(layers)
+    )
+    return model_of(f"{{ h0 = Identity(x)  {body}  y = Identity(h{layers}) }}", "float[N] x, float[L] gains")
 
 
 def layer_norm(epsilon, decomposed):

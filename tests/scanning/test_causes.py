@@ -10,7 +10,8 @@ from click.testing import CliRunner
 
 import fakelowp
 from fakelowp.cli import main
-from tests.scanning.cases import causes, model_of, rms_norm
+from fakelowp.scanning.stepping import Stepper
+from tests.scanning.cases import causes, model_of, rms_norm, stack_of_norms
 
 UNIFORM = np.random.default_rng(0).uniform(1, 8, 4096).astype(np.float32)
 
@@ -117,8 +118,7 @@ def test_an_output_that_should_be_empty_and_is_not_is_harm():
 
 
 @pytest.mark.parametrize("dtype", ["float", "float16"])
-def test_nodes_that_were_not_emulated_lead_the_headline(dtype):
-    pytest.importorskip("onnxruntime")
+def test_nodes_that_were_not_emulated_lead_the_headline(dtype, without_sinh):
     model = model_of("{ a = Neg(x)  y = Sinh(a) }", f"{dtype}[N] x")
     result = fakelowp.scan(model, [1], fallback="onnxruntime")
     assert result.headline.startswith("1 node was not emulated (Sinh)") and "off by 0%" not in result.headline
@@ -126,14 +126,12 @@ def test_nodes_that_were_not_emulated_lead_the_headline(dtype):
     assert "is not fully checked" in result.to_html()
 
 
-def test_a_fallback_that_overflows_in_a_half_model_is_the_cause():
-    pytest.importorskip("onnxruntime")
+def test_a_fallback_that_overflows_in_a_half_model_is_the_cause(without_sinh):
     model = model_of("{ a = Sinh(x)  y = Log(a) }", "float16[N] x")
     assert causes(fakelowp.scan(model, [1, 20], fallback="onnxruntime")) == [("a", "overflow")]
 
 
-def test_the_command_does_not_pass_a_model_of_which_nothing_was_emulated(tmp_path):
-    pytest.importorskip("onnxruntime")
+def test_the_command_does_not_pass_a_model_of_which_nothing_was_emulated(tmp_path, without_sinh):
     onnx.save(model_of("{ y = Sinh(x) }"), model := tmp_path / "m.onnx")
     np.save(inputs := tmp_path / "in.npy", np.float32([1]))
     for verb in ("scan", "fix"):
@@ -157,3 +155,42 @@ def test_names_stay_on_their_line(tmp_path):
     ]
     for text in [*printed, str(fakelowp.scan(path, inputs))]:
         assert "\\nPass" in text and "\x1b[2J" not in text and "\nPass" not in text
+
+
+def scan_stack(gains, **options):
+    return fakelowp.scan(stack_of_norms(len(gains)), {"x": [3, 4, 5, 6], "gains": gains}, **options)
+
+
+def test_the_work_grows_with_the_graph_and_not_with_its_findings(monkeypatch):
+    runs, wide = [], Stepper.wide
+    monkeypatch.setattr(Stepper, "wide", lambda *arguments: runs.append(0) or wide(*arguments))
+    counts = []
+    for layers in (10, 100):
+        result = scan_stack([100] * layers, tolerance=0.002)
+        assert {each.node for each in result.harmful} >= {f"n{layer}_square" for layer in range(layers)}
+        assert len(result.groups[0].findings) == layers
+        counts.append(len(runs) - sum(counts))
+    assert counts[1] < 12 * counts[0]
+
+
+def test_one_harmful_event_among_many_harmless_repeats_is_found():
+    layers = " ".join(f"s{k} = Mul(x, x)  t{k} = Min(s{k}, c{int(k == 17)})" for k in range(40))
+    total = ", ".join(f"t{k}" for k in range(40))
+    model = model_of(
+        f"<float c0 = {{1}}, float c1 = {{1e6}}> {{ {layers}  all = Max({total})  y = Log(all) }}"
+    )
+    result = fakelowp.scan(model, [300])
+    assert {each.node for each in result.harmful} <= {"s17", "t17"} and result.harmful
+
+
+def test_a_fallback_may_pass_sequences_and_results_of_unknown_type():
+    pytest.importorskip("onnxruntime")
+    model = model_of(
+        """<int64 one = {1}, int32 axis = {0}> { s = Mul(x, x)  r = Sqrt(s)  pieces = SplitToSequence(r)
+        piece = SequenceAt(pieces, one)  n = Shape(piece)  wider = com.microsoft.ExpandDims(n, axis)
+        size = Reshape(wider, n)  y = Expand(piece, size) }""",
+        outputs="float[1] y",
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert fakelowp.run(model, [1, 300], "emulator:fp16", fallback="onnxruntime")["y"] == math.inf
+    assert causes(fakelowp.scan(model, [1, 300], fallback="onnxruntime")) == [("s", "overflow")]

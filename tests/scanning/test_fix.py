@@ -9,7 +9,7 @@ import fakelowp
 from fakelowp.cli import main
 from fakelowp.frontends import load_model
 from tests.frontends.onnx_builders import onnx_runtime, parse
-from tests.scanning.cases import CASES, rms_norm
+from tests.scanning.cases import CASES, model_of, normal, rms_norm, stack_of_norms, with_constants
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def kept(result):
 
 NEEDED = {
     "square": ["y"],
-    "square, decomposed": ["square", "variance"],
+    "square, decomposed": ["square", "variance", "padded", "deviation"],
     "late NaN": ["product", "y"],
     "late NaN, decomposed": ["product", "square", "mean", "padded", "root", "y"],
     "epsilon": ["y"],
@@ -173,12 +173,13 @@ def test_the_declarations_are_kept_also_for_an_output_that_is_an_input(fix, dtyp
 
 
 def test_it_says_all_that_it_changed(fix):
-    text = """(float[N] x, float[1] gain) => (float[N] y) <float[1] gain = {2}, float high = {1e9}> {
+    text = """(float[N] x, float[1] gain) => (float[N] y)
+        <float[1] gain = {2}, float high = {3.4028234663852886e38}> {
         s = Mul(x, x)  m = ReduceMean<axes = [0]>(s)  r = Sqrt(m)  d = Div(x, r)  g = Mul(d, gain)
         y = Min(g, high)  unused = Neg(x) }"""
     assert changes(fix(parse(text, opset=9), LOUD, "--json")) == {
-        "added_casts": ["m/fp16", "x/fp16", "y/fp32"],
-        "narrowed_nodes": ["r", "d", "g", "y"],
+        "added_casts": ["x/fp16", "r/fp16", "y/fp32"],
+        "narrowed_nodes": ["d", "g", "y"],
         "converted_constants": ["gain", "high"],
         "clipped_constants": ["high"],
         "removed_nodes": ["unused"],
@@ -186,7 +187,7 @@ def test_it_says_all_that_it_changed(fix):
         "fixed_inputs": ["gain"],
         "opsets": ["ai.onnx 9 to 18"],
     }
-    assert "Casts added (3): 'm/fp16', 'x/fp16', 'y/fp32'" in fix(parse(text, opset=9), LOUD).stdout
+    assert "Casts added (3): 'x/fp16', 'r/fp16', 'y/fp32'" in fix(parse(text, opset=9), LOUD).stdout
 
 
 def test_the_models_own_casts_change_only_if_they_must_and_it_says_so(fix):
@@ -200,4 +201,100 @@ def test_the_models_own_casts_change_only_if_they_must_and_it_says_so(fix):
 def test_it_mends_small_outputs_beside_large_ones(fix):
     text = f"(float[4] x, float[4] b) => (float[8] y) {{ {rms_norm('x', 'n')} y = Concat<axis = 0>(b, n) }}"
     feeds = LOUD | {"b": np.float32([12, 40, 600, 640])}
-    assert kept(fix(parse(text), feeds, "--json")) == ["n_square", "n_mean"]
+    assert kept(fix(parse(text), feeds, "--json")) == ["n_square", "n_mean", "n_root"]
+
+
+def test_an_overflow_that_the_sample_hardly_shows_is_mended():
+    body = f"{{ {rms_norm('x', 'a')} n = Neg(x) {rms_norm('n', 'b')} c = Mul(b, gate)  y = Add(a, c) }}"
+    gated = model_of(body, "float[4] x, float[1] gate", "float[4] y")
+    result = fakelowp.fix(gated, LOUD | {"gate": [0.015]}, "h100")
+    assert not fakelowp.scan(result.model, LOUD | {"gate": [0.2]}, "h100").harmful
+
+
+def test_a_harmless_overflow_is_mended_too():
+    model = model_of("<float three = {3}> { cube = Pow(x, three)  t = Tanh(cube)  y = Neg(t) }")
+    assert fakelowp.fix(model, [50]).reasons == {"cube": "overflow", "t": "overflow"}
+
+
+@pytest.mark.parametrize("body", [f"{{ {rms_norm('x', 'y')} }}", CASES["square"].body])
+def test_values_near_the_limit_get_room(body):
+    result = fakelowp.fix(model_of(body), [70, -70, 20, 5])
+    assert result.error_before < 0.002 and set(result.reasons.values()) == {"headroom"}
+    assert not fakelowp.scan(result.model, [280, -280, 80, 20]).harmful
+    assert not fakelowp.fix(model_of(body), [7, -7, 2, 0.5]).nodes
+
+
+def test_what_is_added_to_a_mask_is_wide():
+    body = """<float lowest = {-3.4028234663852886e38}>
+        { mask = Mul(hide, lowest)  masked = Add(x, mask)  y = Softmax(masked) }"""
+    result = fakelowp.fix(model_of(body, "float[N] x, float[N] hide"), {"x": [1, 2], "hide": [0, 1]})
+    assert result.nodes == ["masked", "y"]
+    assert np.isfinite(
+        fakelowp.run(result.model, {"x": [-20, -21], "hide": [1, 1]}, "emulator:fp16")["y"]
+    ).all()
+
+
+def test_repeated_layers_are_treated_alike():
+    result = fakelowp.fix(stack_of_norms(3), {"x": [1, 2, 3, 4], "gains": [1, 300, 1]})
+    assert [result.reasons[f"n{layer}_square"] for layer in range(3)] == ["repeated", "overflow", "repeated"]
+    assert "n0" not in result.nodes
+    assert not fakelowp.scan(result.model, {"x": [1, 2, 3, 4], "gains": [300, 1, 300]}).harmful
+
+
+def test_it_aims_below_the_tolerance():
+    assert fakelowp.fix(CASES["stall"].model, np.ones(2080)).nodes == ["y"]  # 1.5% off
+    assert fakelowp.fix(CASES["stall"].model, np.ones(2060)).nodes == []
+
+
+def test_samples_that_are_kept_aside_test_the_choice():
+    model, quiet = CASES["square"].model, [{"x": normal(4) * gain} for gain in (1, 2, 3)]
+    result = fakelowp.fix(model, quiet)
+    assert (result.held_out, result.chose_again, result.nodes) == (1, False, [])
+    assert result.held_out_error == fakelowp.scan(model, quiet[2]).errors["y"] > 0
+    assert "On the sample kept aside" in str(result)
+    result = fakelowp.fix(model, [*quiet, CASES["square"].feeds])
+    assert (result.held_out_error, result.chose_again, result.nodes) == (1, True, ["y"])
+    assert result.error < 0.002 and "unsafe on the sample kept aside" in str(result)
+
+
+def stored(model):
+    return {tuple(each.dims): each.data_type for each in model.graph.initializer}
+
+
+@pytest.mark.parametrize(("unread", "dtype"), [(2, onnx.TensorProto.FLOAT16), (1e6, onnx.TensorProto.FLOAT)])
+def test_a_table_is_narrow_if_all_its_rows_fit(unread, dtype):
+    model = model_of(f"{{ e = Gather(table, x)  {rms_norm('e', 'y')} }}", "int64[1] x")
+    result = fakelowp.fix(with_constants(model, table=np.float32([[300, -100], [1, unread]])), [0])
+    assert stored(result.model)[2, 2] == dtype
+
+
+@pytest.mark.parametrize(("gain", "dtype"), [(1, onnx.TensorProto.FLOAT16), (1e5, onnx.TensorProto.FLOAT)])
+def test_a_large_weight_of_a_wide_node_is_stored_narrow_if_it_fits(gain, dtype):
+    model = with_constants(
+        model_of(f"{{ p = MatMul(x, w)  {rms_norm('p', 'y')} }}"), w=gain * normal(256, 256)
+    )
+    result = fakelowp.fix(model, x := 5000 * normal(256), "h100")
+    assert "p" in result.nodes and stored(result.model)[256, 256] == dtype
+    np.testing.assert_allclose(
+        onnx_runtime(result.model, {"x": x})["y"], onnx_runtime(model, {"x": x})["y"], atol=5e-3
+    )
+
+
+def test_from_python(tmp_path):
+    case = CASES["square"]
+    onnx.save(case.model, path := tmp_path / "m.onnx")
+    result = fakelowp.fix(path, case.feeds, output=tmp_path / "out.onnx")
+    assert result.model == onnx.load(tmp_path / "out.onnx") and (result.nodes, result.error_before) == (
+        ["y"],
+        1,
+    )
+    assert (tmp_path / "out.fp32.txt").read_text() == "y\n"
+    with pytest.raises(fakelowp.Error, match="another output"):
+        fakelowp.fix(path, case.feeds, output=path)
+
+
+def test_for_a_module_it_names_the_submodules():
+    torch = pytest.importorskip("torch")
+    layers = [torch.nn.Tanhshrink(), torch.nn.LayerNorm(4), torch.nn.Tanh(), torch.nn.Linear(4, 2)]
+    result = fakelowp.fix(torch.nn.Sequential(*layers).eval(), [np.tile(LOUD["x"], (n, 1)) for n in (2, 3)])
+    assert result.modules == ["1"] and "In the modules: 1" in str(result) and result.held_out_error < 0.02

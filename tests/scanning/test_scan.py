@@ -144,8 +144,7 @@ def test_a_model_in_which_nothing_could_be_narrow_is_not_a_pass():
         fakelowp.scan(model_of("{ d = Cast<to = 11>(x)  s = Mul(d, d)  y = Cast<to = 1>(s) }"), [6e4])
 
 
-def test_unsupported_operators_need_a_fallback():
-    pytest.importorskip("onnxruntime")
+def test_unsupported_operators_need_a_fallback(without_sinh):
     model = model_of("{ s = Mul(x, x)  a = Sqrt(s)  b = Asinh(a)  y = Sinh(b) }")
     with pytest.raises(fakelowp.Unsupported, match=r"Asinh \('b'\), Sinh \('y'\)"):
         fakelowp.scan(model, [300])
