@@ -64,7 +64,7 @@ def _in_newest_form(opset: int, is_ours: bool, graph: Graph) -> Graph:
             dtype_of(code, f"the result of {node}")
         if node.pinned:
             load_builtin(node.pinned)
-    return replace(graph, nodes=tuple(with_unique_names(nodes)), constants=constants)
+    return replace(graph, nodes=with_unique_names(nodes), constants=constants)
 
 
 def recorded_opset(model: onnx.ModelProto) -> int | None:

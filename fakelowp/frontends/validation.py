@@ -13,6 +13,7 @@ from onnx.defs import OpSchema
 
 from fakelowp.errors import Error, Unsupported, unknown
 from fakelowp.graph import Graph, Node
+from fakelowp.graph.nodes import nested
 from fakelowp.graph.schemas import attribute_types, node_proto, schema_of, tensor_proto, type_proto
 
 _SMALL = 64  # elements: enough for any shape, pads or list of axes
@@ -70,19 +71,21 @@ def _on_a_cycle(nodes: Sequence[Node], placed: set[Node], writers: dict[str, Nod
     return node
 
 
-def with_unique_names(nodes: Sequence[Node]) -> list[Node]:
-    """The second node called `add` becomes `add#2`."""
-    taken, result = {node.name for node in nodes}, []
-    counts: Counter[str] = Counter()
-    for node in nodes:
-        name = node.name
-        counts[name] += 1
-        if counts[name] > 1:
-            while f"{name}#{counts[name]}" in taken:
-                counts[name] += 1
-            node = replace(node, name=f"{name}#{counts[name]}")
-        result.append(node)
-    return result
+def with_unique_names(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """The second node called `add` becomes `add#2`. Those in subgraphs come after the others."""
+    taken, counts = {node.name for node in nested(nodes)}, Counter[str]()
+
+    def named(node: Node) -> Node:
+        counts[name := node.name] += 1
+        while counts[name] > 1 and f"{name}#{counts[name]}" in taken:
+            counts[name] += 1
+        return node if counts[name] == 1 else replace(node, name=f"{name}#{counts[name]}")
+
+    def all_named(nodes: Sequence[Node]) -> tuple[Node, ...]:
+        outer = [*map(named, nodes)]
+        return tuple(node.with_subgraphs(lambda g: replace(g, nodes=all_named(g.nodes))) for node in outer)
+
+    return all_named(nodes)
 
 
 @cache

@@ -36,7 +36,7 @@ class Causes:
         self._experiments, self._survey, self._tolerance, self._alike = experiments, survey, tolerance, alike
         self._broken = [name for name, error in survey.errors.items() if error > tolerance]
         self._measured: dict[Suspect, _Measured] = {}
-        self._events = {each: each.event for each in survey.suspects if each.event}
+        self._events = {each: each.event for each in survey.suspects.values() if each.event}
 
     def findings(self) -> list[Finding]:
         severe = [each for each in self._events if each.own_error >= _SEVERE]
@@ -68,7 +68,7 @@ class Causes:
 
     def _others(self) -> list[Suspect]:
         harmful = set(self._harmful())
-        return [each for each in self._survey.suspects if each not in harmful]
+        return [each for each in self._survey.suspects.values() if each not in harmful]
 
     def _bisect(self, group: Sequence[Suspect], verdicts: Collection[bool] = ()) -> None:
         """Splits the group until each part is harmless or is one node, in a limited number of trials.

@@ -7,8 +7,10 @@ import numpy as np
 
 from fakelowp.pages import number
 from fakelowp.records import Trait
-from fakelowp.scanning.measures import Limits, is_float, plain, relative_error
+from fakelowp.scanning.codes import Codes
+from fakelowp.scanning.measures import Limits, describe_error, is_float, plain, relative_error
 from fakelowp.scanning.scales import Scales
+from fakelowp.scanning.stepping import QUANTISING
 from fakelowp.scanning.trial import RESULT, StepPair, Trial
 
 _DIFFERENCES = ("centred", "shifted")  # steps that subtract
@@ -16,6 +18,7 @@ _DIFFERENCES = ("centred", "shifted")  # steps that subtract
 _CANCELLED = 4  # terms this many times their sum have cancelled
 # Unless they do harm, these are not worth a line: underflow in few of a tensor's values, a slight own error.
 _FEW, _SLIGHT = 0.01, 0.05
+_COARSE = 0.1  # a quantiser's own error that is more than such rounding usually costs
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,16 @@ class Diagnosis:
         # Ordinary rounding stays within a few units in the last place.
         self._threshold = min(2.0 ** (3 - self._format.mantissa_bits), 0.25)
         self._floats = {name: plain(array) for name, array in trial.inputs.items() if is_float(array)}
-        self._given = {name: array for name, array in self._floats.items() if name in trial.stepper.given}
+        rounded = self._node.inputs[:1] if self._node.has(QUANTISING) else self._floats  # scales stay wide
+        self._given = {
+            name: x for name, x in self._floats.items() if name in trial.stepper.given and name in rounded
+        }
 
     def event(self) -> Event | None:
         """None if the node does nothing worse than round."""
+        if codes := self._trial.codes:
+            first = next(self._faults_of_scale(codes))
+            return first if first.kind != "rounding" or codes.error >= _COARSE else None
         if not self._format.is_narrow:
             return None
         if self._node.has(Trait.MOVES):  # only the elements that it picks matter
@@ -61,9 +70,37 @@ class Diagnosis:
 
     def candidates(self) -> list[Event]:
         """Whatever may be behind the node's error, likeliest first. The last is plain rounding."""
+        if codes := self._trial.codes:
+            return [*self._faults_of_scale(codes)]
         detail = f"{self._format} has too few digits here for what follows"
         events = [self.event(), *self._causes_of_error(), self._vanished_input(0), self._mild_underflow()]
         return [*filter(None, events), Event("rounding", RESULT, self._input_scale(), detail)]
+
+    def _faults_of_scale(self, codes: Codes) -> Iterator[Event]:
+        """The last is plain rounding. A quantised product has no real values to show, only codes."""
+        yield from self._overflowing_inputs()
+        if not codes.want.size:
+            yield Event("rounding", RESULT, 0.0, "")
+            return
+        index = int(np.argmax(np.where(codes.saturated.any() & ~codes.saturated, 0, codes.shares)))
+        code, end = float(codes.want.flat[index]), float(codes.ends.flat[index])
+        real = None if self._node.has(Trait.DEQUANTISES) else self._trial.inputs[self._node.inputs[0]]
+        value = code if real is None else float(real.flat[index])
+        what = "the result" if real is None else number(value)
+        if count := np.count_nonzero(codes.saturated):
+            detail = f"the scale takes {what} to {number(code)}, past {codes.name}'s {number(end)}"
+            yield Event(
+                "overflow",
+                "scaled",
+                abs(value),
+                f"{count:,} of {codes.want.size:,} values saturate: {detail}",
+            )
+        if codes.wastes:
+            share = f"takes {describe_error(codes.used)} of what {codes.name} holds"
+            yield Event(
+                "underflow", "scaled", abs(value), f"the scale wastes the range: at most, {what} {share}"
+            )
+        yield Event("rounding", RESULT, abs(value), f"{codes.name} has too few steps for these values")
 
     def _causes_of_error(self) -> Iterator[Event]:
         if not self._trial.steps:

@@ -29,7 +29,7 @@ from fakelowp.graph.precision import float_formats
 from fakelowp.printing import one_line
 from fakelowp.profiles import Profile
 from fakelowp.profiles.formats import BF16, FP16, FP64
-from fakelowp.scanning.layers import first_alike, readers_of, without_numbers
+from fakelowp.scanning.layers import all_graphs, first_alike, readers_of, without_numbers
 from fakelowp.scanning.measures import ERROR, describe_error
 from fakelowp.scanning.metrics import Loss
 from fakelowp.scanning.mixing import Mixer
@@ -88,7 +88,8 @@ class Fix:
         if self.model is None:
             yield (
                 f"No set of nodes fixes the model {under}: with all {self.choices:,} in fp32 {error} is "
-                f"still {after}. Its inputs and outputs keep their types, which may be too narrow."
+                f"still {after}. Its inputs, outputs and quantised tensors keep their types, which may be "
+                "too narrow."
             )
             return
         if self.reasons:
@@ -227,7 +228,10 @@ class _Search:
         self.nodes = {node.name: node for node in first.choices}
         if any([node.name for node in other.choices] != [*self.nodes] for other in others):
             raise Error("fix needs one graph for all samples, so give them the same inputs and shapes")
-        self._readers, self._alike = readers_of(first.graph), first_alike(first.graph, by_weights=True)
+        self._readers = {
+            node: nodes for each in all_graphs(first.graph) for node, nodes in readers_of(each).items()
+        }
+        self._alike = first_alike(first.graph, by_weights=True)
         self._errors: dict[tuple[frozenset[str], bool], dict[int, float]] = {}
         self.truths, self.surveys = list[Truth](), list[Survey]()
         as_written = replace(request, profile=replace(profile, rewrites=()))
@@ -254,7 +258,7 @@ class _Search:
 
     def _figures(self, samples: Sequence[int]) -> dict[str, NodeFigures]:
         figures: dict[str, NodeFigures] = {}
-        for each in (each for index in samples for each in self.surveys[index].nodes):
+        for each in (each for index in samples for each in self.surveys[index].nodes.values()):
             figures[each.name] = each.merged(figures.get(each.name, each))
         return {name: figures[name] for name in self.nodes if name in figures}
 
@@ -263,7 +267,7 @@ class _Search:
 
     def unsafe(self, samples: Sequence[int]) -> dict[str, str]:
         """The nodes that stay wide whatever the error, each with its reason."""
-        limit, reasons = self._request.profile.format.largest, {}
+        limit, reasons = self._request.profile.format.largest, dict[str, str]()
         for name, each in self._figures(samples).items():
             if each.peak * HEADROOM > limit:
                 reasons.setdefault(name, "overflow" if each.peak > limit else "headroom")
@@ -274,7 +278,7 @@ class _Search:
 
     def _likeliest(self, samples: Sequence[int], safe: Collection[str]) -> list[list[str]]:
         """The other nodes by job: first where an event was seen, then next to one, then by own error."""
-        suspects = (each for index in samples for each in self.surveys[index].suspects)
+        suspects = (each for index in samples for each in self.surveys[index].suspects.values())
         eventful = {each.node.name for each in suspects if each.event and not each.event.minor}
         eventful &= self.nodes.keys() - safe
         # A sum that cancels needs its terms wide, and what is saved from underflow needs wide readers.
@@ -304,7 +308,7 @@ class _Search:
                 return None
             jobs, minimal = _pruned(likeliest[:count], works)
         reasons = kept(jobs)
-        shrinks = bool(reasons) and bool(self.mixers[self._samples[0].graph].storable)
+        shrinks = self.mixers[self._samples[0].graph].can_be_compact(reasons)
         return _Choice(reasons, minimal, shrinks and self.error(reasons, samples, compact=True) <= goal)
 
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.model import claim_name
-from fakelowp.graph.precision import is_mixed, with_extremes_clamped
+from fakelowp.graph.precision import float_formats, is_mixed, with_extremes_clamped
 from fakelowp.operators.movement.rewrites import cast_node, making, without_cast
 from fakelowp.profiles import Arithmetic
 from fakelowp.profiles.formats import BF16, FP16, FP32, format_of
 from fakelowp.records import Role, Trait
+from fakelowp.scanning.layers import all_graphs
 from fakelowp.scanning.measures import relative_error
 
 FLOAT32 = np.dtype(np.float32)
@@ -29,21 +30,28 @@ class Mixer:
     table is a choice all the same, or one wide reader would keep the whole table wide.
     """
 
-    def __init__(self, graph: Graph, arithmetic: Arithmetic) -> None:
+    def __init__(self, graph: Graph, arithmetic: Arithmetic, mixed: bool | None = None) -> None:
+        """A subgraph is told whether the whole model is `mixed`."""
         self.graph, self._arithmetic, self.narrow = graph, arithmetic, np.dtype(arithmetic.format.dtype)
         self._dtypes = {name: type.dtype for name, type in graph.types.items()}
         self._converted: dict[tuple[str, np.dtype], np.ndarray] = {}
+        narrow_types = float_formats(graph) & {FP16, BF16}
+        mixed = is_mixed(graph) and bool(narrow_types) if mixed is None else mixed
+        self.is_mixed_already = mixed and narrow_types == {arithmetic.format}
+        self._inner = {
+            subgraph: Mixer(subgraph, arithmetic, mixed)
+            for node in graph.nodes
+            if node.is_built_in
+            for subgraph in node.subgraphs.values()
+        }
         retyped = [node for node in graph.nodes if self._can_be_retyped(node)]
         moves = {node for node in retyped if node.has(Trait.MOVES | Trait.CASTS) and not self._looks_up(node)}
         self.carriers = {node for node in moves if self._makes_float(node)}
-        narrow_types = {dtype for name, dtype in self._dtypes.items() if self._is_narrow(name)}
-        mixed = is_mixed(graph) and bool(narrow_types)
-        self.is_mixed_already = mixed and narrow_types == {self.narrow}
-        self.choices = [
+        self.choices: list[Node] = [
             node
             for node in retyped
             if node not in moves and (not mixed or self._is_narrow(self.data_of(node)[0]))
-        ]
+        ] + [node for inner in self._inner.values() for node in inner.choices]
 
     def _looks_up(self, node: Node) -> bool:
         data, constants = self.data_of(node), self.graph.constant_names
@@ -51,7 +59,7 @@ class Mixer:
         return picks and len(data) == 1 and data[0] in constants and self._makes_float(node)
 
     @cached_property
-    def storable(self) -> set[str]:
+    def _storable(self) -> set[str]:
         """The large weights that the narrow type holds to its full precision."""
         ulp = 2.0**-self._arithmetic.format.mantissa_bits
         return {
@@ -60,6 +68,13 @@ class Mixer:
             if array.dtype == FLOAT32 and array.ndim > 1 and array.size >= _LARGE
             if relative_error(self._constant_as(name, self.narrow), array) <= ulp
         }
+
+    def can_be_compact(self, kept: Collection[str]) -> bool:
+        return any(
+            array.dtype == FLOAT32 and array.ndim > 1 and array.size >= _LARGE
+            for graph in all_graphs(self.mix(kept))
+            for array in graph.constants.values()
+        )
 
     def _is_convertible(self, name: str) -> bool:
         return format_of(self._dtypes.get(name)) in _CONVERTIBLE
@@ -71,7 +86,8 @@ class Mixer:
         return self._is_convertible(node.outputs[0])
 
     def _can_be_retyped(self, node: Node) -> bool:
-        if not node.is_built_in or node.has(Trait.STAYS_WIDE):
+        is_typed = node.has(Trait.STAYS_WIDE | Trait.QUANTISES | Trait.DEQUANTISES) or node.operator.typed_by
+        if is_typed or node.subgraphs or not node.is_built_in:
             return False
         return self._makes_float(node) if _is_source(node) else bool(self.data_of(node))
 
@@ -108,7 +124,7 @@ class Mixer:
         """The inputs and outputs keep their types. If `compact`, large weights are all stored narrow."""
         graph, chosen = self.graph, set(self.choices)
         narrow_nodes = {node for node in chosen if node.name not in kept}
-        stored = dict.fromkeys(self.storable if compact else (), self.narrow)
+        stored = dict.fromkeys(self._storable if compact else (), self.narrow)
         wanted_wide, writer = self._wanted_wide(narrow_nodes), _Writer(graph, self._constant_as, stored)
         for node in graph.nodes:
             data = self.data_of(node)
@@ -123,6 +139,8 @@ class Mixer:
                 writer.add(
                     node if node in narrow_nodes else replace(node, pinned=""), self._positions(node), dtype
                 )
+            elif node.subgraphs and node.is_built_in:
+                writer.add(node.with_subgraphs(lambda each: self._inner[each].mix(kept, compact)), [], None)
             elif data and (node.has(Trait.READS_SHAPE) or _is_source(node)):
                 writer.add(node, [0], writer.dtypes[data[0]])
             else:

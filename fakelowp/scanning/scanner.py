@@ -15,7 +15,7 @@ from fakelowp.errors import Error
 from fakelowp.float_flags import default_flags
 from fakelowp.frontends.loading import Sample, load_samples
 from fakelowp.graph import Graph, Node
-from fakelowp.graph.nodes import list_by_operator
+from fakelowp.graph.nodes import list_by_operator, nested
 from fakelowp.graph.precision import cast_taken, describe_cast, why_nothing_is_narrow
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.profiles import Profile, load_profile
@@ -25,7 +25,7 @@ from fakelowp.scanning.layers import first_alike
 from fakelowp.scanning.measures import ERROR, describe_error, is_float, plain
 from fakelowp.scanning.metrics import Loss, Metric
 from fakelowp.scanning.result import Finding, NodeFigures, Scan
-from fakelowp.scanning.stepping import Stepper
+from fakelowp.scanning.stepping import QUANTISING, Stepper
 from fakelowp.scanning.survey import Survey, survey
 from fakelowp.scanning.trial import RESULT
 from fakelowp.scanning.truth import Truth, nothing_judged
@@ -111,7 +111,7 @@ def scan_samples(samples: Sequence[Sample], request: Request) -> Scan:
             finding = replace(each, sample=index, metric=metric)
             key = finding.node, finding.event
             findings[key] = min(findings.get(key, finding), finding, key=_rank)
-        for figures in seen.nodes:
+        for figures in seen.nodes.values():
             nodes[figures.name] = figures.merged(nodes.get(figures.name, figures))
         errors |= {name: max(error, errors.get(name, 0.0)) for name, error in seen.errors.items()}
         where = f" (sample {index + 1})" * (len(samples) > 1)
@@ -126,6 +126,10 @@ def scan_samples(samples: Sequence[Sample], request: Request) -> Scan:
     if foreign := not_emulated(graph, profile):
         notes.append(
             f"These ran in their declared types, and were not examined: {list_by_operator(foreign)}."
+        )
+    if any(node.has(QUANTISING) for node in nested(graph.nodes)):
+        notes.append(
+            "The fp32 run leaves quantisation out, but takes weights that are stored as codes as they are."
         )
     if rule := cast_taken(graph, profile):
         notes.append(describe_cast(rule))

@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from fakelowp.graph import Node, Tensors
+from fakelowp.records import Trait
+from fakelowp.scanning.codes import Codes
 from fakelowp.scanning.measures import Limits, is_float, plain, worst_error
 from fakelowp.scanning.stepping import Stepper
 
@@ -24,8 +26,8 @@ class Trial:
     """`true` has the node's outputs in the wide run; `got` and `want` are those to compare.
 
     A computed input that the format cannot hold is its producer's fault. So both sides get it as
-    infinite or zero, and `want` differs from `true` where that matters. The node is spared the
-    events in `without`. Only a trial that is `watched` has the steps inside the node.
+    infinite or zero, or as whole codes, and `want` differs from `true` where that matters. The node is
+    spared the events in `without`. Only a trial that is `watched` has the steps inside the node.
     """
 
     def __init__(
@@ -35,12 +37,14 @@ class Trial:
         reads, self.arithmetic = stepper.arithmetic(node, live)
         limits = Limits(reads.for_results)
         self.inputs = {
-            name: live[name] if name in stepper.given else limits.without_lost(live[name])
-            for name in filter(None, node.inputs)
+            name: array if name in stepper.given else limits.without_lost(array)
+            for name, array in stepper.with_codes_rounded(node, live).items()
         }
         self._want_steps: Tensors = {}
         self._got_steps: Tensors = {}
-        wanted, got = (self._want_steps, self._got_steps) if watched else (None, None)
+        wanted, got = (
+            (self._want_steps, self._got_steps) if watched or node.has(Trait.QUANTISES) else (None, None)
+        )
         self.true = self.want = stepper.wide(node, live, wanted)
         if any(array is not live[name] for name, array in self.inputs.items()):
             self.want = stepper.wide(node, self.inputs, wanted)
@@ -48,16 +52,25 @@ class Trial:
             self.got = stepper.narrow_without(without, node, self.inputs)
         else:
             self.got = stepper.narrow(node, self.inputs, got)
+        self.codes, self.is_activation, first = None, False, node.outputs[0]
+        if unshifted := [array for name, array in self._want_steps.items() if name.startswith("unshifted#")]:
+            self.codes = Codes(self.got[first], self.want[first], unshifted[-1])
+            self.is_activation = not np.array_equal(
+                unshifted[-1], self._want_steps.get("scaled#1", unshifted[-1]), equal_nan=True
+            )
+            self.got = self.got | {first: self.codes.without(without)} if without else self.got
 
     @cached_property
     def error(self) -> float:
-        return worst_error(self.got, self.want, self.node.outputs)
+        return self.codes.error if self.codes else worst_error(self.got, self.want, self.node.outputs)
 
     @cached_property
     def steps(self) -> list[StepPair]:
         """The float steps that both runs took, in order, and then the results."""
-        pairs = [(name, got, self._want_steps.get(name)) for name, got in self._got_steps.items()]
-        result = pairs.pop()[0] if [*self._got_steps] == ["square"] else RESULT
+        pairs = [
+            (name.partition("#")[0], got, self._want_steps.get(name)) for name, got in self._got_steps.items()
+        ]
+        result = pairs.pop()[0] if [*self._got_steps] == ["square#1"] else RESULT
         pairs += [(result, got, self.want[name]) for name, got in self.got.items()]
         return [
             StepPair(name, plain(got), plain(want))

@@ -38,7 +38,9 @@ def checked_model(
     before: Graph, after: Graph, ranks: Mapping[str, int], source: Path | onnx.ModelProto | None
 ) -> tuple[onnx.ModelProto, Changes]:
     """`source` is the user's ONNX model, if there is one."""
-    model, changes = to_onnx(after, ranks), _changes(before, after)
+    model, changes = to_onnx(after, ranks), Changes({key: [] for key in _SENTENCES})
+    for pair in _paired(before, after):
+        changes |= {key: changes[key] + names for key, names in _changes(*pair).items()}
     if source is not None:
         is_file = isinstance(source, Path)
         original: Any = onnx.load(str(source), "protobuf", load_external_data=False) if is_file else source
@@ -83,6 +85,15 @@ def _opsets(model: onnx.ModelProto) -> dict[str, int]:
     return {each.domain or "ai.onnx": each.version for each in model.opset_import}
 
 
+def _paired(before: Graph, after: Graph) -> Iterator[tuple[Graph, Graph]]:
+    """The graphs, and each subgraph beside what it became."""
+    yield before, after
+    old = {node.name: node for node in before.nodes}
+    for node in after.nodes:
+        for name, subgraph in node.subgraphs.items():
+            yield from _paired(old[node.name].subgraphs[name], subgraph)
+
+
 def _changes(before: Graph, after: Graph) -> Changes:
     changes: Changes = {key: [] for key in _SENTENCES}
     old, new = ({node.name: node for node in graph.nodes} for graph in (before, after))
@@ -124,7 +135,7 @@ def _is_clipped(array: np.ndarray, converted: np.ndarray) -> bool:
 
 def _changes_on_reading(original: onnx.ModelProto, before: Graph, model: onnx.ModelProto) -> Changes:
     """What the front end and the export do to any model."""
-    same = {(node.op, node.inputs, node.outputs) for node in before.nodes}
+    same = {(node.op, node.without_captures().inputs, node.outputs) for node in before.nodes}
     old, new = _opsets(original), _opsets(model)
     return {
         "rewritten_nodes": [

@@ -1,6 +1,7 @@
 """Bodies of ONNX's quantised operators. Scales and codes are never narrow, and sums of codes are exact."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from fakelowp.errors import Error
 from fakelowp.graph.builder import Builder
+from fakelowp.graph.nodes import Node
 from fakelowp.graph.shapes import axis_of
 from fakelowp.operators.bodies import code_of, composite, reshaped
 from fakelowp.profiles.formats import format_of
@@ -41,7 +43,31 @@ def _spread(b: Builder, parameter: str, x: str, axis: int, block_size: int) -> s
     return along(b, parameter, len(shape) - 1 - axis)
 
 
-def encoded(b: Builder, scaled: str, zero: str, dtype: np.dtype, saturate: int = 1) -> str:
+@dataclass(frozen=True, eq=False)
+class Unquantised(Node):
+    """A node that gives its codes as floats, neither rounded nor saturated: the truth that `scan` needs.
+
+    Quantisers drop a Relu or a Relu6 whose work the range does. If it `activates`, that work is kept.
+    """
+
+    activates: bool = False
+
+
+def _unrounded(b: Builder, scaled: str, zero: str, dtype: np.dtype, scale: str, activates: bool) -> str:
+    zero = b("Cast", zero, to=_FLOAT) if zero else b.number(0)
+    if activates and not format_of(dtype):
+        limits = ml_dtypes.iinfo(dtype)
+        is_relu, steps = b("Equal", zero, int(limits.min)), int(limits.max - limits.min)
+        scaled = b("Max", scaled, b("Where", is_relu, 0, -np.inf))
+        if scale:
+            is_six = b("Less", b("Abs", b("Sub", b("Mul", scale, steps), 6)), 0.01)
+            scaled = b("Min", scaled, b("Where", b("And", is_relu, is_six), steps, np.inf))
+    return b("Add", b("Max", scaled, step="unshifted"), zero)
+
+
+def encoded(b: Builder, scaled: str, zero: str, dtype: np.dtype, saturate: int = 1, scale: str = "") -> str:
+    if isinstance(b.node, Unquantised):
+        return _unrounded(b, scaled, zero, dtype, scale, b.node.activates)
     wide, is_float = b.at(WIDE), format_of(dtype)
     codes = scaled if is_float else wide("Round", scaled)
     if zero:
@@ -79,7 +105,7 @@ def quantise(
     wide, (scale, zero) = b.at(WIDE), (_spread(b, each, x, axis, block_size) for each in (scale, zero))
     quotient = wide("Div", wide("Cast", x, to=_FLOAT), wide("Cast", scale, to=_FLOAT))
     # The Max of one input only rounds it, as the profile rounds a step.
-    return encoded(b, b("Max", quotient, step="scaled"), zero, np.dtype(dtype), saturate)
+    return encoded(b, b("Max", quotient, step="scaled"), zero, np.dtype(dtype), saturate, scale)
 
 
 def dequantise(
@@ -128,6 +154,8 @@ def quantise_dynamically(b: Builder, x: str) -> tuple[str, str, str]:
 def _int32(b: Builder, sums: str) -> str:
     """Round changes nothing, but tells the bound that the sums are whole."""
     exact = b.at(EXACT)
+    if isinstance(b.node, Unquantised):
+        return sums
     return exact("Cast", exact("Cast", exact("Round", sums), to=code_of(np.int64)), to=code_of(np.int32))
 
 
@@ -144,7 +172,8 @@ def requantised(b: Builder, sums: str, scales: Sequence[str], y_scale: str, y_ze
     """`scales` are those of the two operands, ready to broadcast."""
     wide = b.at(WIDE)
     multiplier = wide("Div", wide("Mul", *scales), along(b, y_scale), step="multiplier")
-    return encoded(b, wide("Mul", sums, multiplier, step="scaled"), along(b, y_zero), b.dtype(y_zero))
+    scaled = wide("Mul", sums, multiplier, step="scaled")
+    return encoded(b, scaled, along(b, y_zero), b.dtype(y_zero), scale=along(b, y_scale))
 
 
 _INTEGER: dict[str, Any] = {"roles": (CODES, CODES, INDEX), "results": ("int32",)}
