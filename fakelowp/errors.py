@@ -1,7 +1,7 @@
 """Everything that fakelowp raises on purpose."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from pathlib import Path
 
 
@@ -45,10 +45,17 @@ class Mismatch(AssertionError):
         self.dump = dump
 
 
+def _is_slip(typed: str, meant: str) -> bool:
+    """Whether it is cut short, or wrong in one place; in a long name, in one place of every seven."""
+    unmatched = round((1 - SequenceMatcher(None, typed, meant).ratio()) * (len(typed) + len(meant)))
+    return meant.startswith(typed) or unmatched <= max(2, 2 * len(meant) // 7)
+
+
 def unknown(kind: str, name: str, choices: Iterable[str], where: str = "", otherwise: str = "") -> Error:
     """An error that suggests the nearest of `choices` for `name`, or lists them and ends in `otherwise`."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
+    typed = str(name).lower()
+    nearest = [each for each in get_close_matches(typed, by_lower_case, cutoff=0.5) if _is_slip(typed, each)]
     message = f"unknown {kind} {name!r}{f' in {where}' if where else ''}"
     if nearest:
         return Error(f"{message}; did you mean {by_lower_case[nearest[0]]!r}?")

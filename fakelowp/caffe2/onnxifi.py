@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from fakelowp.backends.protocol import abilities_of
 from fakelowp.caffe2 import workspace
 from fakelowp.caffe2.offloading.backend import chosen_backend
 from fakelowp.caffe2.offloading.debugging import keep_passes
@@ -83,10 +84,13 @@ def onnxifi_caffe2_net(
         "backend_id": 0,
     }
     ops: list[OperatorDef] = []
+    is_library = bool(abilities_of(backend).compile_net)
     for part in parts:
-        ops += [_offloaded(plan, part.nodes, settings)] if part.taken else map(_numbered, part.nodes)
+        ops += (
+            [_offloaded(plan, part.nodes, settings, is_library)] if part.taken else map(_numbered, part.nodes)
+        )
     for name, last in dict(zip(outputs, wanted, strict=True)).items():
-        if last != name:
+        if last != name and any(last in op.output for op in ops):
             _restore_name(ops, last, name)
     result = NetDef(name=f"{net.name}_opt", op=ops, arg=net.arg, external_output=outputs)
     final, _ = single_assignment(ops)
@@ -119,7 +123,9 @@ def _numbered(step: NetStep) -> OperatorDef:
     return op
 
 
-def _offloaded(plan: Offloading, steps: tuple[NetStep, ...], settings: dict[str, Any]) -> OperatorDef:
+def _offloaded(
+    plan: Offloading, steps: tuple[NetStep, ...], settings: dict[str, Any], is_library: bool
+) -> OperatorDef:
     reads = sorted(free_inputs(steps))
     inputs = [name for name in reads if name not in plan.weights]
     weights = [name for name in reads if name in plan.weights]
@@ -128,7 +134,9 @@ def _offloaded(plan: Offloading, steps: tuple[NetStep, ...], settings: dict[str,
         name
         for step in steps
         for name in step.outputs
-        if plan.uses[name] > inside[name] or (not plan.uses[name] and name in results(step))
+        if plan.reads[name] > inside[name]
+        or (name in results(step) and (name in plan.outputs or not plan.reads[name]))
+        or (name in plan.outputs and not is_library)
     ]
     inner = NetDef(op=map(_numbered, steps), external_input=reads, external_output=outputs)
     inner.arg.extend([*plan.shape_arguments("input", reads), make_argument("initializers", weights)])

@@ -6,7 +6,7 @@ from typing import Any
 from fakelowp.backends import Backend
 from fakelowp.backends.builtin import ProfileBackend
 from fakelowp.checking.decision import judged
-from fakelowp.checking.defaults import choose_criterion
+from fakelowp.checking.defaults import as_sent, choose_criterion, with_flags_of
 from fakelowp.checking.gradients import gradients_on
 from fakelowp.checking.programs import (
     Compiled,
@@ -36,7 +36,8 @@ def examine(
 ) -> Result:
     """Whatever a backend does is a verdict; only bad input raises. Nothing is written."""
     backend, against = as_backend(backend), as_backend(against)
-    graph = graph.bound_to(feeds)
+    backend, against = with_flags_of(against, backend), with_flags_of(backend, against)
+    graph = as_sent(graph.bound_to(feeds), backend, against)
     plain = with_baselines(graph)
     _require_something_to_check(plain, backend, against)
     if criterion is None and plain is not graph:  # a custom kernel has an arithmetic of its own

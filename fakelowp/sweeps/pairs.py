@@ -12,6 +12,7 @@ from fakelowp.backends.builtin import PROFILE_BACKENDS
 from fakelowp.backends.loading import Spec
 from fakelowp.backends.protocol import abilities_of
 from fakelowp.checking import baseline_for, choose_criterion
+from fakelowp.checking.defaults import with_flags_of
 from fakelowp.checking.programs import profile_of
 from fakelowp.comparison import Criterion
 from fakelowp.errors import Error
@@ -72,6 +73,7 @@ class Bench:
 def load_bench(pair: Pair) -> Bench:
     backend = _backend(pair.backend, pair)
     against = _backend(pair.against, pair) if pair.against else baseline_for(backend)
+    backend, against = with_flags_of(against, backend), with_flags_of(backend, against)
     kind, _, argument = pair.criterion.partition(":")
     shipped = _shipped(argument.strip(), pair) if kind.strip().lower() == "bound" else None
     given = Criterion("bound", profile=shipped) if shipped else pair.criterion or None

@@ -11,6 +11,7 @@ from fakelowp.frontends.caffe2.blobs import DATA_TYPES, parameter_names
 from fakelowp.frontends.caffe2.schema import NetDef
 from fakelowp.graph import Graph, Tensors, TensorType
 from fakelowp.graph.schemas import type_proto
+from fakelowp.records import Role
 
 Types = Mapping[str, TensorType]
 
@@ -23,6 +24,23 @@ def types_of(tensors: Tensors) -> dict[str, TensorType]:
 
 def is_quantised(name: str, types: Types) -> bool:
     return types[name].dtype in (np.uint8, np.int32) and all(each in types for each in parameter_names(name))
+
+
+def with_packed_weights(given: Any, weights: Tensors) -> tuple[Any, Tensors]:
+    """Glow takes FbFCPacked only with float16 weights. They are renamed, as others may read them too."""
+    net, weights = NetDef(), dict(weights)
+    net.CopyFrom(given)
+    for op in net.op:
+        if op.type == "FbFCPacked" and op.input[1] in weights:
+            packed = f"{op.input[1]}/float16"
+            weights[packed] = np.clip(weights[op.input[1]], -65504, 65504).astype(np.float16)
+            op.input[1] = packed
+            net.external_input.append(packed)
+    read = {*net.external_output, *(name for op in net.op for name in op.input)}
+    net.external_input[:] = [
+        name for name in dict.fromkeys(net.external_input) if name in read or name not in weights
+    ]
+    return net, weights
 
 
 def netdef_payload(
@@ -68,6 +86,8 @@ def quantisation(name: str, values: Tensors) -> tuple[float, int]:
 def static_type(name: str, types: Types) -> TensorType:
     if not (name in types and types[name].is_static):
         raise Unsupported(f"ONNXIFI needs to know the shape and type of {name!r}")
+    if 0 in (types[name].shape or ()):  # Glow's query passes it, and then its compiler does not
+        raise Unsupported(f"{name!r} is empty, and ONNXIFI libraries are sent no empty tensors")
     data_type(types[name].dtype)
     return types[name]
 
@@ -77,7 +97,11 @@ def onnx_payload(graph: Graph) -> tuple[bytes, Tensors]:
 
     Small integer constants stay in the model: they are shapes and axes, which a query needs too.
     """
-    for name in (*graph.inputs, *graph.outputs):
+    for name in (
+        *graph.inputs,
+        *graph.outputs,
+        *(name for node in graph.nodes for name in node.inputs_as(Role.DATA) if name in graph.constants),
+    ):
         static_type(name, graph.types)
     if unexpressed := [node for node in graph.nodes if node.pinned]:
         raise Unsupported(f"{unexpressed[0]} has pinned arithmetic")

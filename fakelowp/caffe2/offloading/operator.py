@@ -59,11 +59,13 @@ class OnnxifiOperator:
         if not is_whole or (len(op.input), len(op.output)) != (len(self._inputs), len(self._outputs)):
             raise Error("an Onnxifi operator does not match the net inside it; run onnxifi_caffe2_net again")
         self._backend = chosen_backend()
-        self._roles, self._ragged = input_roles(self._steps), self._find_ragged()
+        self._roles = input_roles(self._steps)
+        # A library compiles once, at the bounds, and reads only as many indices as the lengths add up to.
+        self._ragged = set() if abilities_of(self._backend).compile_net else self._find_ragged()
         self._programs: dict[object, tuple[Graph, Program]] = {}
 
     def _find_ragged(self) -> set[str]:
-        """An embedding's inputs other than its lengths. Padding them would invent indices or rows."""
+        """An embedding's inputs other than its lengths. Our engines would take padding there for data."""
         ragged: set[str] = set()
         for step in reversed(self._steps):
             if "Lengths" in step.op.type:

@@ -49,7 +49,8 @@ class Offloading:
         bounds: tuple[int, int],
     ) -> None:
         self.steps, self.weights = steps, weights
-        self.uses = Counter(name for step in steps for name in step.inputs) + Counter(outputs)
+        self.reads = Counter(name for step in steps for name in step.inputs)
+        self.outputs = set(outputs)
         fed = {name: blob for name, blob in present.items() if name not in weights}
         self._draft = draft = draft_for(fed, {name: present[name] for name in present.keys() - fed.keys()})
         embedding = {name for step in steps if "Lengths" in step.op.type for name in step.inputs}
@@ -89,8 +90,9 @@ class Offloading:
             if step.position in blocked or step not in self._nodes or step.op.type in FAKES.keys() | RANDOM:
                 return False
             if ask := abilities_of(backend).supports_operator:
-                # ONNXIFI has no way to return a by-product, such as LayerNorm's statistics.
-                if any(self.uses[name] for name in step.outputs if name not in results(step)):
+                # ONNXIFI has no way to return a by-product, such as LayerNorm's statistics. As in Caffe2,
+                # one that is merely an external output is dropped.
+                if any(self.reads[name] for name in step.outputs if name not in results(step)):
                     return False
                 weights = {
                     name: array for name, array in self._draft.constants.items() if name in step.inputs

@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import json
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,7 @@ from fakelowp.frontends.caffe2.arguments import make_operator
 from fakelowp.frontends.caffe2.schema import NetDef
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.model import single_node
+from fakelowp.profiles.formats import FP16
 from tests.library.building import build, build_text
 from tests.shared_material import require
 
@@ -44,20 +46,25 @@ def toy(tmp_path_factory):
     return built
 
 
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def variable(path, name):
     return ctypes.c_int.in_dll(ctypes.CDLL(path), name).value
 
 
-def net(dtype=np.float32):
+def net():
     """Its inputs and outputs are in no natural order, since the library binds them by position."""
     nodes = (
         Node("MatMul", ("x", "w"), ("product",)),
         Node("Add", ("product", "z"), ("sum",)),
         Node("Relu", ("sum",), ("y",)),
     )
-    feeds = {"z": X[::-1].astype(dtype), "x": X.astype(dtype)}
+    feeds = {"z": X[::-1], "x": X}
     inputs = {name: TensorType.of(array) for name, array in feeds.items()}
-    return Graph(nodes, inputs, ("y", "x", "product"), {"w": (X.T @ X).astype(dtype)}), feeds
+    return Graph(nodes, inputs, ("y", "x", "product"), {"w": (X.T @ X)}), feeds
 
 
 def run_one(backend, op):
@@ -66,9 +73,8 @@ def run_one(backend, op):
 
 @pytest.mark.parametrize("macros", [(), ("PLAIN",)])
 @pytest.mark.parametrize("payload", ["netdef", "onnx"])
-@pytest.mark.parametrize(("dtype", "profile"), [(np.float32, "fp32,fma=false"), (np.float16, "fp16-acc32")])
-def test_it_computes_and_releases_all_that_it_made(toy, macros, payload, dtype, profile):
-    (graph, feeds), path = net(dtype), toy(*macros)
+def test_it_computes_and_releases_all_that_it_made(toy, macros, payload):
+    (graph, feeds), path = net(), toy(*macros)
     gc.collect()
     handles, backend = variable(path, "live_handles"), Onnxifi(path, payload, timeout="20")
     assert all(backend.supports(node, graph) for node in graph.nodes)
@@ -76,7 +82,7 @@ def test_it_computes_and_releases_all_that_it_made(toy, macros, payload, dtype, 
     for scale in (1, -2):
         scaled = {name: array * scale for name, array in feeds.items()}
         results = program(scaled)
-        for name, wanted in fakelowp.run(graph, scaled, f"reference:{profile}").items():
+        for name, wanted in fakelowp.run(graph, scaled, "reference:fp32,fma=false").items():
             assert_array_equal(results[name], wanted, strict=True)
     del backend, program
     gc.collect()
@@ -97,9 +103,11 @@ def test_the_library_says_what_it_supports(toy):
     fed = single_node("Gemm", feeds, transB=1)
     weighted = Graph(fed.nodes, {"x": TensorType.of(X)}, ("y",), {"w": X, "b": X[:, 0]})
     others = [single_node("Tanh", {"x": X}), single_node("Relu", {"x": X.astype(bool)})]
-    assert [backend.supports(each.nodes[0], each) for each in (weighted, fed, *others)] == [True] + [
-        False
-    ] * 3
+    others += [single_node("Relu", {"x": X.astype(np.float16)}), single_node("Relu", {"x": X[:0]})]
+    for asked in (backend, Onnxifi(toy(), "onnx")):
+        assert not any(asked.supports(each.nodes[0], each) for each in others)
+    assert all(backend.supports(each.nodes[0], each) for each in (weighted, fed))
+    assert "'x' is empty" in backend.abilities.why_unsupported(others[-1], 0)
     assert_array_equal(
         backend.compile(weighted)({"x": X})["y"], fakelowp.run(fed, feeds, "reference:fp32,fma=false")["y"]
     )
@@ -133,8 +141,6 @@ def test_failures_are_told_apart(toy, macros):
     backend = Onnxifi(toy(*macros), timeout="0.2")
     with pytest.raises(CompileFailure, match=r"onnxInitGraph returned invalid model \(0x105\)"):
         run_one(backend, "Exp")
-    with pytest.raises(fakelowp.Unsupported, match="unsupported operator"):
-        run_one(backend, "Tanh")
     with pytest.raises(Hang, match="after 200 ms"):
         run_one(backend, "Cos")
     with pytest.raises(BackendFailure, match="internal error" + ("" if macros else ".*has no sine")):
@@ -155,7 +161,7 @@ def test_caffe2s_onnxifi_operator_runs_on_it(toy, monkeypatch):
     monkeypatch.setattr(flags, "GIVEN", {"glow_global_fp16": "1"})
     ops = [
         make_operator("FC", ["x", "w", "b"], ["h"]),
-        make_operator("Negative", ["h"], ["h"]),
+        make_operator("Scale", ["h"], ["h"], scale=-1.0),
         make_operator("Int8Quantize", ["h"], ["q"], Y_scale=0.125, Y_zero_point=90),
         make_operator("Int8Dequantize", ["q"], ["y"]),
     ]
@@ -164,7 +170,7 @@ def test_caffe2s_onnxifi_operator_runs_on_it(toy, monkeypatch):
     workspace.FeedBlob("w", X)
     workspace.FeedBlob("b", X[:, 0])
     offloaded = onnxifi_caffe2_net(given, {"x": [4, 4]}, max_batch_size=4, use_onnx=False, block_list=[3])
-    assert [op.type for op in offloaded.op] == ["Onnxifi", "Negative", "Onnxifi", "Int8Dequantize"]
+    assert [op.type for op in offloaded.op] == ["Onnxifi", "Scale", "Onnxifi", "Int8Dequantize"]
     workspace.FeedBlob("x", X)
     workspace.RunNetOnce(offloaded)
     half = X.astype(np.float16).astype(np.float64)
@@ -201,16 +207,101 @@ def test_real_caffe2_runs_on_the_toy_too(tmp_path):
     assert "['Onnxifi'] [[96, 74]] 0.5 90" in result.stdout, result.stderr
 
 
-def test_a_sweep_runs_on_it(toy, tmp_path):
-    arguments = [
-        "sweep",
-        "Relu",
-        "FC",
-        f"--backend=onnxifi,library={toy()},isolate=false",
-        f"--out={tmp_path}",
-    ]
-    result = CliRunner().invoke(main, [*arguments, "--examples=20", "--seed=0"])
+def sweep(library, options, *arguments):
+    common = [f"--backend=onnxifi,library={library}{options}", "--out=night", "--seed=0", "--jobs=1"]
+    return CliRunner().invoke(main, ["sweep", *arguments, *common])
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "baseline"),
+    [
+        (",isolate=false", ["Relu", "FC"], "vs exact"),
+        (",isolate=false,payload=onnx", ["Relu"], "vs exact"),
+        (",glow_global_fp16=1", ["Relu", "FC"], "vs reference:glow,sparse_lengths=glow_wide_scale"),
+        (",glow_global_fp16=1", ["FC", "--against=reference:glow", "--criterion=exact"], "glow_wide_scale"),
+        (",isolate=false", ["FC", "--against=reference:glow", "--criterion=exact"], "glow,format=fp32"),
+    ],
+)
+def test_a_sweep_passes_and_the_flags_choose_what_it_is_compared_with(toy, options, arguments, baseline):
+    result = sweep(toy(), options, *arguments, "--examples=20")
     assert result.exit_code == 0, result.output
+    assert baseline in " ".join(result.output.split())
+
+
+def test_a_sweep_goes_on_through_aborts_and_groups_them(toy):
+    result = sweep(toy(), ",glow_global_fp16=1", "Neg", "Relu", "--examples=3", "--json")
+    assert result.exit_code == 1, result.output
+    report = json.loads(result.stdout)
+    assert [(each["verdict"], each["examples"]) for each in report["failures"]] == [("crashed", 3)]
+
+
+@pytest.mark.parametrize(
+    ("bias", "attributes", "sent"),
+    [
+        (None, {"transB": 1}, ["Transpose", "MatMul"]),
+        (X[:, 0], {"transB": 1, "alpha": 0.3, "beta": 1.7}, ["Transpose", "MatMul", "Mul", "Mul", "Add"]),
+        (X[0], {"transA": 1}, ["Gemm"]),
+    ],
+)
+def test_a_gemm_is_compared_as_the_operators_that_were_sent(toy, bias, attributes, sent):
+    feeds = {"a": X, "b": X + 1} | ({} if bias is None else {"c": bias})
+    backend = f"onnxifi,library={toy()},glow_global_fp16=1"
+    result = fakelowp.check(single_node("Gemm", feeds, **attributes), feeds, backend, criterion="exact")
+    assert [node.op for node in result.graph.nodes] == sent
+
+
+def test_the_claim_follows_the_flags_and_still_catches_a_fault(toy):
+    feeds, backend = {"a": X, "b": -X, "c": X + 1}, f"onnxifi,library={toy()},glow_global_fp16=1"
+    assert examine(single_node("Relu", {"a": X}), {"a": X}, backend, "exact").criterion.profile.format == FP16
+    assert examine(single_node("Max", feeds), feeds, backend, "exact").verdict == Verdict.WRONG_ANSWER
+
+
+@pytest.fixture
+def offload(toy, monkeypatch):
+    """Runs onnxifi_caffe2_net on the toy, in this process, and checks that it took everything."""
+    monkeypatch.setenv("FAKELOWP_BACKEND", f"onnxifi,library={toy()},isolate=false")
+    monkeypatch.setattr(flags, "GIVEN", {})
+    workspace.ResetWorkspace()
+
+    def offloaded(op, hints, **options):
+        given = NetDef(name="net", op=[op], external_output=op.output)
+        result = onnxifi_caffe2_net(given, hints, use_onnx=False, **options)
+        assert [each.type for each in result.op] == ["Onnxifi"]
+        workspace.CreateNet(result, input_blobs=op.input)
+
+        def run(**feeds):
+            workspace.blobs.update(feeds)
+            workspace.RunNet(result)
+            return workspace.FetchBlob("y")
+
+        return run
+
+    return offloaded
+
+
+def test_a_layer_norm_goes_without_its_statistics(offload):
+    y = offload(make_operator("LayerNorm", ["x"], ["y", "mean", "std"]), {"x": X.shape})(x=X)
+    np.testing.assert_allclose(y.T, (X.T - X.mean(1)) / np.sqrt(X.var(1) + 1e-3), atol=1e-5)
+    assert not workspace.HasBlob("mean")
+
+
+def test_packed_weights_travel_as_float16(offload):
+    workspace.blobs.update(given=X, b=X[:, 0])
+    workspace.RunOperatorOnce(make_operator("FbGemmPack", ["given"], ["w"]))
+    y = offload(make_operator("FbFCPacked", ["x", "w", "b"], ["y"]), {"x": X.shape})(x=X)
+    np.testing.assert_allclose(y, X @ X.astype(np.float16).T + X[:, 0], atol=1e-5)
+
+
+def test_an_embedding_is_compiled_once_and_no_indices_give_zeros(offload, toy):
+    workspace.FeedBlob("table", X)
+    op, before = (
+        make_operator("SparseLengthsSum", ["table", "i", "n"], ["y"]),
+        variable(toy(), "compilations"),
+    )
+    run = offload(op, {}, max_batch_size=4, max_seq_size=3)
+    assert_array_equal(run(i=np.int64([2, 0, 1]), n=np.int32([1, 2])), [X[2], X[0] + X[1]])
+    assert_array_equal(run(i=np.int64([]), n=np.int32([0, 0, 0])), np.zeros_like(X), strict=True)
+    assert variable(toy(), "compilations") == before + 1
 
 
 @pytest.mark.parametrize("macro", ["GFLAGS", "THROUGH_OPTIONS"])

@@ -1,9 +1,16 @@
 /* A small ONNXIFI library that really computes, and insists on the protocol as Glow does.
  *
- * Id 0 takes NetDefs (Relu, Add, Mul, MatMul, FC, Int8Quantize, Int8Dequantize) and id 1 takes ONNX (the
- * first four). Tensors are bound by position. Sums are in float32, in order; with glow_global_fp16, inputs
- * and results are rounded to float16. Runs happen on a thread. Four operators misbehave: Sin fails to
- * run, Cos never finishes, Exp fails to compile, and Log aborts in the compiler.
+ * Id 0 takes NetDefs and id 1 takes ONNX; load_node lists the operators. Tensors are bound by position. Sums are
+ * in order; with glow_global_fp16, inputs and results are rounded to float16. Runs happen on a thread.
+ *
+ * As Glow does, it:
+ * - takes float32 graphs only, and float16 just for the weights of FbFCPacked, which must have them;
+ * - rejects every ONNX model with inputs when asked, but compiles it, and passes an empty tensor but cannot compile it;
+ * - gives no statistics for LayerNorm, whose epsilon is 1e-3, and rounds MatMul's products but not FC's;
+ * - aborts while loading what `is_fatal` lists, and while compiling Neg, Ceil or ConvTranspose for fp16;
+ * - ignores the third input of Max and Min, and gives garbage for a float16 embedding table.
+ *
+ * Four more operators misbehave: Sin fails to run, Cos never finishes, Exp fails to compile, and Log aborts there.
  *
  * -DPLAIN has no extensions, -DNO_BATCH_SIZE lacks one, -DONNX_ONLY has id 1 alone, and -DGFLAGS takes flags
  * as gflags does, not through onnxSetOption. */
@@ -19,7 +26,7 @@
 
 enum { OK, FALLBACK, BAD_POINTER = 0x103, BAD_MODEL = 0x105, BAD_SHAPE = 0x10B, BAD_TAG = 0x201, NO_OPERATOR = 0x203,
        NO_PROPERTY = 0x209, NO_NAME = 0x301, INTERNAL = 0x406, PENDING = 0x16BD, SIGNALLED = 0x3395 };
-enum { FLOAT32 = 1, UINT8 = 2, FLOAT16 = 10, MOST = 32 };
+enum { FLOAT32 = 1, UINT8 = 2, INT32 = 6, INT64 = 7, FLOAT16 = 10, MOST = 32 };
 
 typedef struct {
   int32_t tag; const char *name; uint64_t type, memory; uint32_t rank; const uint64_t *shape;
@@ -42,7 +49,7 @@ typedef struct {
 } graph;
 
 atomic_int live_handles;
-int half, last_timeout, last_sequence_length;
+int half, compilations, last_timeout, last_sequence_length;
 
 static void *acquire(size_t size) { live_handles++; return calloc(1, size); }
 static int release(void *handle) { live_handles--; free(handle); return OK; }
@@ -79,7 +86,13 @@ static span field(span message, uint64_t number, int nth) {
 static int64_t integer(span message, int number) { span found = field(message, number, 0); return varint(&found); }
 static span text(const char *string) { return (span){(void *)string, (void *)(string + strlen(string))}; }
 static int same(span a, span b) { return a.at && a.end - a.at == b.end - b.at && !memcmp(a.at, b.at, a.end - a.at); }
-static int is(const node *each, const char *type) { return same(each->type, text(type)); }
+
+/* Whether its type is one of these words. */
+static int is(const node *each, const char *types) {
+  for (size_t size; (size = strcspn(types, " ")); types += size + !!types[size])
+    if (same(each->type, (span){(void *)types, (void *)(types + size)})) return 1;
+  return 0;
+}
 
 static span argument(span message, int number, const char *name) {
   EACH(each, message, number) if (same(field(each, 1, 0), text(name))) return each;
@@ -108,7 +121,7 @@ static int declare_netdef_inputs(graph *g, span net) {
   EACH(each, argument(net, 6, "input_shape_info"), 11) {
     tensor *t = declare(g, field(each, 7, 0));
     EACH(size, each, 1) t->shape[t->rank++] = varint(&size);
-    t->type = integer(each, 2) == 1 ? FLOAT32 : integer(each, 2) == 12 ? FLOAT16 : 0;
+    t->type = (int[16]){[1] = FLOAT32, [2] = INT32, [10] = INT64, [12] = FLOAT16}[integer(each, 2) % 16];
   }
   EACH(each, argument(net, 6, "input_qshape_info"), 12) {
     tensor *t = declare(g, field(each, 7, 0));
@@ -133,6 +146,22 @@ static int declare_onnx_inputs(graph *g, span body) {
   return OK;
 }
 
+static void die(const node *n, const char *why) {
+  span name = field(n->message, 2, 0);
+  fprintf(stderr, "F0102 03:04:05.%06d %d toy.c:1] Check failed: %s\nFor the node '%.*s', of %ld elements\n"
+          "*** Check failure stack trace: ***\n", getpid(), getpid(), why, (int)(name.end - name.at), name.at, size_of(n->inputs[0]));
+  abort();
+}
+
+static const char *is_fatal(const node *n) {
+  const tensor *a = n->inputs[0], *b = n->inputs[1];
+  if (is(n, "Add Sub Mul Div") && a->rank == b->rank && memcmp(a->shape, b->shape, sizeof a->shape)) return "equal ranks";
+  if (is(n, "Conv MaxPool AveragePool") && a->rank != 4) return "two spatial axes";
+  if (is(n, "ReduceSum ReduceMean ReduceMax ReduceMin") && field(argument(n->message, 5, "axes"), 6, 1).at) return "one axis";
+  if (is(n, "Sign Mean") && !a->rank) return "no scalars";
+  return is(n, "Pow Max Min") && n->count == 1 ? "two inputs" : NULL;
+}
+
 static int load_node(graph *g, span message) {
   node *n = &g->nodes[g->num_nodes++];
   n->message = message, n->type = field(message, 4, 0);
@@ -140,19 +169,30 @@ static int load_node(graph *g, span message) {
     if (n->count == 3 || !(n->inputs[n->count] = find(g, name)) || !n->inputs[n->count++]->type) return NO_OPERATOR;
   }
   if (!n->count) return NO_OPERATOR;
+  if (is_fatal(n)) die(n, is_fatal(n));
   tensor *a = n->inputs[0], *b = n->inputs[1], *y = n->output = declare(g, field(message, 2, 0));
-  y->rank = a->rank, y->type = a->type, memcpy(y->shape, a->shape, sizeof y->shape);
-  if (is(n, "Add") || is(n, "Mul")) return a->rank == b->rank && !memcmp(a->shape, b->shape, sizeof a->shape) ? OK : NO_OPERATOR;
-  if (is(n, "MatMul") || is(n, "FC")) {
-    y->shape[1] = b->shape[is(n, "MatMul")];
-    return a->rank == 2 && b->rank == 2 && !argument(message, 5, "trans_a").at && (is(n, "MatMul") || b->is_weight) ? OK : NO_OPERATOR;
+  y->rank = a->rank, y->type = FLOAT32, memcpy(y->shape, a->shape, sizeof y->shape);
+  if (is(n, "SparseLengthsSum")) return y->shape[0] = n->inputs[2]->shape[0], OK;
+  if (is(n, "Int8Dequantize") && !g->onnx) return OK;
+  for (int i = 0; i < n->count; i++) if (n->inputs[i]->type != (is(n, "FbFCPacked") && i == 1 ? FLOAT16 : FLOAT32)) return NO_OPERATOR;
+  if (is(n, "Add Mul Max Min"))  /* the second operand may lack leading axes */
+    return a->rank >= b->rank && !memcmp(a->shape + a->rank - b->rank, b->shape, b->rank * 8) ? OK : NO_OPERATOR;
+  if (is(n, "MatMul FC FCTransposed FbFCPacked")) {
+    y->shape[1] = b->shape[is(n, "MatMul FCTransposed")];
+    return a->rank == 2 && b->rank == 2 && !argument(message, 5, "trans_a").at ? OK : NO_OPERATOR;
   }
+  if (is(n, "Transpose")) return y->shape[0] = a->shape[1], y->shape[1] = a->shape[0], a->rank == 2 ? OK : NO_OPERATOR;
+  if (is(n, "Reshape") && !g->onnx) {
+    y->rank = 0, memset(y->shape, 0, sizeof y->shape);
+    EACH(size, argument(message, 5, "shape"), 6) y->shape[y->rank++] = varint(&size);
+    return size_of(y) == size_of(a) ? OK : NO_OPERATOR;
+  }
+  if (is(n, "LayerNorm")) return a->rank == 2 && n->count == 1 && !argument(message, 5, "epsilon").at ? OK : NO_OPERATOR;
   if (is(n, "Int8Quantize") && !g->onnx) {
     memcpy(&y->scale, field(argument(message, 5, "Y_scale"), 2, 0).at, 4);
     return y->zero = integer(argument(message, 5, "Y_zero_point"), 3) - 128, y->type = UINT8, OK;
   }
-  if (is(n, "Int8Dequantize") && !g->onnx) return y->type = FLOAT32, OK;
-  return is(n, "Relu") || is(n, "Sin") || is(n, "Cos") || is(n, "Exp") || is(n, "Log") ? OK : NO_OPERATOR;
+  return is(n, "Relu Neg Negative Ceil Sin Cos Exp Log") || (half && is(n, "ConvTranspose")) ? OK : NO_OPERATOR;
 }
 
 static int load(graph *g, int onnx, span payload) {
@@ -168,7 +208,7 @@ static int load(graph *g, int onnx, span payload) {
 
 /* ---- Running ---- */
 
-static float rounded(const tensor *t, float value) { return t->type == FLOAT16 || (half && t->type == FLOAT32) ? (_Float16)value : value; }
+static float rounded(const tensor *t, float value) { return half && t->type == FLOAT32 ? (_Float16)value : value; }
 
 static int matches(const descriptor *given, const tensor *t) {
   return given->tag == 0x43DFBF69 && !given->memory && !given->offline && given->type == t->type && given->rank == t->rank &&
@@ -178,29 +218,56 @@ static int matches(const descriptor *given, const tensor *t) {
 static void read_tensor(const descriptor *from, tensor *t) {
   for (int64_t i = 0; i < size_of(t); i++)
     t->data[i] = t->type == UINT8 ? ((uint8_t *)from->buffer)[i] - 128
-                 : rounded(t, t->type == FLOAT16 ? (float)((_Float16 *)from->buffer)[i] : ((float *)from->buffer)[i]);
+                 : t->type == INT32 ? ((int32_t *)from->buffer)[i]
+                 : t->type == INT64 ? ((int64_t *)from->buffer)[i]
+                 : t->type == FLOAT16 ? (float)((_Float16 *)from->buffer)[i] : rounded(t, ((float *)from->buffer)[i]);
 }
 
 static void write_tensor(const tensor *t, descriptor *to) {
   for (int64_t i = 0; i < size_of(t); i++) {
     if (t->type == UINT8) ((int8_t *)to->buffer)[i] = t->data[i];
-    else if (t->type == FLOAT16) ((_Float16 *)to->buffer)[i] = t->data[i];
     else ((float *)to->buffer)[i] = t->data[i];
   }
   if (to->quantized) *to->scales = t->scale, *to->biases = t->zero;
 }
 
+static float normalised(const tensor *x, int64_t i) {
+  float n = x->shape[1], sum = 0, squares = 0, *row = x->data + i - i % x->shape[1];
+  for (int k = 0; k < n; k++) sum += row[k], squares += row[k] * row[k];
+  return (x->data[i] - sum / n) / sqrtf(squares / n - sum * sum / n / n + 1e-3f);
+}
+
+static float bag(const node *n, int64_t i) {
+  const tensor *table = n->inputs[0];
+  int64_t width = size_of(table) / table->shape[0];
+  float *index = n->inputs[1]->data, *lengths = n->inputs[2]->data, sum = 0;
+  for (int k = 0; k < i / width; k++) index += (int)lengths[k];
+  for (int k = 0; k < lengths[i / width]; k++) sum = rounded(n->output, sum + table->data[(int)index[k] * width + i % width]);
+  return table->type == FLOAT16 ? 1 / sum : sum;
+}
+
 static float element(const node *n, int64_t i) {
   const tensor *a = n->inputs[0], *b = n->inputs[1], *y = n->output;
-  if (is(n, "Relu")) return a->data[i] < 0 ? 0 : a->data[i];
-  if (is(n, "Add")) return a->data[i] + b->data[i];
-  if (is(n, "Mul")) return a->data[i] * b->data[i];
-  if (is(n, "Int8Quantize")) return fminf(fmaxf(rintf(a->data[i] / y->scale + y->zero), -128), 127);
-  if (is(n, "Int8Dequantize")) return a->scale * (a->data[i] - a->zero);
-  int64_t depth = a->shape[1], columns = y->shape[1], row = i / columns, column = i % columns, fc = is(n, "FC");
-  float sum = 0;
-  for (int64_t k = 0; k < depth; k++) sum += a->data[row * depth + k] * b->data[fc ? column * depth + k : k * columns + column];
-  return fc ? sum + n->inputs[2]->data[column] : sum;
+  if (is(n, "SparseLengthsSum")) return bag(n, i);
+  if (is(n, "MatMul FC FCTransposed FbFCPacked")) {
+    int64_t depth = a->shape[1], columns = y->shape[1], row = i / columns, column = i % columns;
+    int has_bias = n->count == 3, by_rows = is(n, "FC FbFCPacked");
+    float sum = 0;
+    for (int64_t k = 0; k < depth; k++) {
+      float product = a->data[row * depth + k] * b->data[by_rows ? column * depth + k : k * columns + column];
+      sum += has_bias ? product : rounded(y, product);
+    }
+    return has_bias ? sum + n->inputs[2]->data[column] : sum;
+  }
+  float x = a->data[i], other = b ? b->data[i % size_of(b)] : 0;
+  if (is(n, "Relu")) return x < 0 ? 0 : x;
+  if (is(n, "Add Mul")) return is(n, "Add") ? x + other : x * other;
+  if (is(n, "Max Min")) return is(n, "Max") ? fmaxf(x, other) : fminf(x, other);
+  if (is(n, "Neg Negative Ceil")) return is(n, "Ceil") ? ceilf(x) : -x;
+  if (is(n, "Transpose")) return a->data[i % y->shape[1] * y->shape[0] + i / y->shape[1]];
+  if (is(n, "LayerNorm")) return normalised(a, i);
+  if (is(n, "Int8Quantize")) return fminf(fmaxf(rintf(x / y->scale + y->zero), -128), 127);
+  return is(n, "Int8Dequantize") ? a->scale * (x - a->zero) : x;
 }
 
 int onnxWaitEvent(event *e) {
@@ -262,7 +329,7 @@ int onnxGetBackendInfo(int *id, int32_t what, char *buffer, size_t *size) {
 int onnxGetBackendCompatibility(int *id, size_t size, const uint8_t *model) {
   span payload = {model, model + size};
   if (!*id && !argument(payload, 6, "output_shape_info").at) return BAD_MODEL;
-  return load(&(graph){0}, *id, payload);
+  return *id && field(field(payload, 7, 0), 11, 0).at ? NO_OPERATOR : load(&(graph){0}, *id, payload);
 }
 
 int onnxInitBackend(int *id, const uint64_t *properties, int **backend) {
@@ -278,8 +345,9 @@ int onnxReleaseGraph(graph *g) {
 int onnxInitGraph(int *backend, const uint64_t *properties, size_t size, const void *model, uint32_t count,
                   const descriptor *weights, graph **made, uint32_t sequence_length, void *reader) {
   graph *g = acquire(sizeof(graph));
-  g->payload = memcpy(malloc(size), model, size), last_sequence_length = sequence_length;
-  int status = reader ? BAD_POINTER : load(g, *backend, (span){g->payload, g->payload + size}), fed = 0;
+  g->payload = memcpy(malloc(size), model, size), last_sequence_length = sequence_length, compilations++;
+  int status = reader ? BAD_POINTER : load(g, *backend, (span){g->payload, g->payload + size}) ? BAD_MODEL : OK, fed = 0;
+  for (int i = 0; i < g->num_tensors; i++) if (!size_of(&g->tensors[i])) status = INTERNAL;
   for (int i = 0; i < count && !status; i++) {
     tensor *t = find(g, text(weights[i].name));
     if (!t || !matches(&weights[i], t)) status = BAD_SHAPE;
@@ -287,6 +355,7 @@ int onnxInitGraph(int *backend, const uint64_t *properties, size_t size, const v
   }
   for (int i = 0; i < g->num_nodes; i++) {
     if (is(&g->nodes[i], "Log")) fputs("toy: cannot lower Log\n", stderr), abort();
+    if (half && !status && is(&g->nodes[i], "Neg Negative Ceil ConvTranspose")) die(&g->nodes[i], "no fp16 kernel");
     if (is(&g->nodes[i], "Exp")) status = BAD_MODEL;
   }
   if (status) return onnxReleaseGraph(g), status;
@@ -303,6 +372,7 @@ int onnxGetEventState(event *e, int32_t *state) { return *state = e->signalled ?
 int onnxReleaseEvent(event *e) { return release(e); }
 
 static int set_option(const char *name, const char *value) {
+  if (!strcmp(name, "glow_global_fused_scale_offset_fp16")) return OK;
   return strcmp(name, "glow_global_fp16") ? NO_NAME : (half = atoi(value), OK);
 }
 

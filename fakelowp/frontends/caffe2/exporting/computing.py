@@ -105,24 +105,12 @@ def _matmul(writer: Writer, node: Node) -> None:
 
 
 def _gemm(writer: Writer, node: Node) -> None:
-    (a, b), c = node.inputs[:2], writer.input(2)
+    """Any Gemm that is not an FC has been taken apart."""
+    a, b, c = (*node.inputs, "")[:3]
     need(len(writer.shape(a)) == 2, "a matrix as its first operand")
-    trans_a, trans_b = node.attributes.get("transA", 0), node.attributes.get("transB", 0)
-    alpha, beta = float(node.attributes.get("alpha", 1)), float(node.attributes.get("beta", 1))
-    columns = writer.shape(node.outputs[0])[1:]
-    if c and alpha == beta == 1 and writer.shape(c) in (columns, (1, *columns)):
-        rows = writer.step("Transpose", a, axes=[1, 0]) if trans_a else a
-        writer.result("FC" if trans_b else "FCTransposed", rows, b, writer.reshaped(c, columns))
-        return
-    if not c and alpha == 1:
-        writer.result("MatMul", a, b, trans_a=trans_a, trans_b=trans_b)
-        return
-    product = writer.step("MatMul", a, b, trans_a=trans_a, trans_b=trans_b)
-    if c:
-        scaled = product if alpha == 1 else writer.step("Scale", product, scale=alpha)
-        writer.result("Add", scaled, c if beta == 1 else writer.step("Scale", c, scale=beta))
-    else:
-        writer.result("Scale", product, scale=alpha)
+    rows = writer.step("Transpose", a, axes=[1, 0]) if node.attributes.get("transA") else a
+    bias = writer.reshaped(c, writer.shape(node.outputs[0])[1:])
+    writer.result("FC" if node.attributes.get("transB") else "FCTransposed", rows, b, bias)
 
 
 def _window_arguments(writer: Writer, node: Node, kernel: tuple[int, ...]) -> dict[str, Any]:
