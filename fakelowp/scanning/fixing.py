@@ -63,6 +63,7 @@ class Fix:
     model: onnx.ModelProto | None = None
     reasons: dict[str, str] = field(default_factory=dict)  # why each kept node is kept
     modules: list[str] = field(default_factory=list)  # the torch submodules whose own code has kept nodes
+    loose_nodes: list[str] = field(default_factory=list)  # the kept nodes that lie in no submodule
     minimal: bool = False  # whether all that were kept for precision were shown to be needed
     changes: Changes = field(default_factory=dict)
     held_out: int = 0  # how many samples, the last ones, had no part in the first choice
@@ -105,7 +106,8 @@ class Fix:
         if patterns := Counter(map(without_numbers, self.modules)):
             example = {without_numbers(name): name for name in self.modules}
             names = (f"{each} ({count})" if count > 1 else example[each] for each, count in patterns.items())
-            yield f"  In the modules: {', '.join(names)}"
+            loose = f"; and {len(self.loose_nodes):,} nodes of the top module's own" * bool(self.loose_nodes)
+            yield f"  In the modules: {', '.join(names)}{loose}"
         samples = f"the {self.held_out} samples" if self.held_out > 1 else "the sample"
         if self.chose_again:
             yield f"  A first choice was unsafe on {samples} kept aside ({aside} off), so all were used."
@@ -200,6 +202,7 @@ def _fixed(samples: Sequence[Sample], request: Request, source: Path | onnx.Mode
             error=search.error(choice.reasons, everything, choice.compact),
             reasons={node.name: choice.reasons[node.name] for node in kept},
             modules=[*dict.fromkeys(node.module for node in kept if node.module)],
+            loose_nodes=[node.name for node in kept if not node.module],
             minimal=choice.minimal,
         )
     model, changes = checked_model(graph, mixed, {name: x.ndim for name, x in truth.outputs.items()}, source)
