@@ -2,6 +2,7 @@
 
 from fakelowp.reference.engine import ReferenceEngine
 from fakelowp.reference.products import matmul
-from fakelowp.reference.rounding import round_blocks, round_to
+from fakelowp.reference.rounding import round_to
+from fakelowp.reference.scaling import round_scaled
 
-__all__ = ["ReferenceEngine", "matmul", "round_blocks", "round_to"]
+__all__ = ["ReferenceEngine", "matmul", "round_scaled", "round_to"]

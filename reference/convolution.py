@@ -29,18 +29,18 @@ def _convolved(unit: Unit, x: Array, weights: Array, b: Array | None, taps: Taps
     terms, count = prod(weights.shape[2:]), shape[1]
     y = affine(
         unit,
-        weights.reshape(group, filters, terms),
-        patches.reshape(len(x), group, terms, count),
-        None if b is None else b.reshape(group, filters, 1),
-        skipped=padded.reshape(terms, count) if skips else None,
+        patches.reshape(len(x), group, terms, count).mT,
+        weights.reshape(group, filters, terms).mT,
+        None if b is None else b.reshape(group, 1, filters),
+        skipped=padded.reshape(terms, count).T if skips else None,
     )
-    return y.reshape(len(x), group * filters, *taps.counts)
+    return y.mT.reshape(len(x), group * filters, *taps.counts)
 
 
 @operator("Conv")
 def conv(unit: Unit, x: Array, w: Array, b: Array | None = None, *, group: int, **placement: Any) -> Array:
     taps = window_taps(x.shape[2:], w.shape[2:], **placement)
-    return _convolved(unit, x, filters_of(w, group), b, taps, unit.arithmetic.padding == "skip")
+    return _convolved(unit, x, filters_of(w, group), b, taps, unit.arithmetic.skips_padding)
 
 
 @operator("ConvTranspose")

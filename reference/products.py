@@ -16,7 +16,8 @@ from fakelowp.reference.unit import Unit, operator
 def matmul(a: Array, b: Array, c: Array | None, arithmetic: Arithmetic) -> Array:
     """MatMul's accumulators, as float32, starting from c, which has the result's shape."""
     unit = Unit(arithmetic, stream_of(arithmetic.seed))
-    return _accumulators(unit, unit.input(a), unit.input(b), c).astype(np.float32)
+    a, b = a if arithmetic.activations else unit.input(a), b if arithmetic.weights else unit.input(b)
+    return _accumulators(unit, a, b, c).astype(np.float32)
 
 
 def _accumulators(unit: Unit, a: Array, b: Array, c: Array | None = None) -> Array:

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fakelowp.profiles import Rounding
-from fakelowp.profiles.formats import MX_BLOCK
 
 Array = np.ndarray
 # Gives the generator of stochastic rounding. Making one is slow, so it is asked for only when needed.
@@ -35,6 +34,7 @@ _TO_INTEGER: dict[str, Callable[[Array], Array]] = {
     "toward_zero": np.trunc,
     "up": np.ceil,
     "down": np.floor,
+    "odd": lambda x: np.where(x == np.trunc(x), x, np.copysign(np.abs(x) // 2 * 2 + 1, x)),
 }
 
 
@@ -74,7 +74,7 @@ def rounded(values: ArrayLike, rounding: Rounding, stream: Stream) -> Array:
     y = np.copysign(y, x)
     if rounding.subnormals != "keep":
         zero = np.copysign(0.0, x) if rounding.subnormals == "flush" else 0.0
-        y = np.where(np.abs(y) < format.smallest_normal, zero, y)
+        y = np.where((np.abs(y) < format.smallest_normal) | (np.abs(x) < rounding.flushes_below), zero, y)
     if rounding.subnormals == "flush_unsigned_and_nan":
         y = np.where(np.isnan(y), 0.0, y)
     return np.asarray(y + 0.0 if format.specials == "fnuz" else y, np.float32)
@@ -116,16 +116,3 @@ def _sum_to_odd(a: Array, b: Array) -> Array:
         return total
     move = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
     return np.where(move, np.nextafter(total, np.copysign(np.inf, error)), total)
-
-
-@np.errstate(all="ignore")
-def round_blocks(x: Array, element: Rounding, seed: int = 0) -> Array:
-    """OCP microscaling along the last axis. A block with an infinity or a NaN becomes NaN."""
-    result, stream = np.empty(x.shape, np.float32), stream_of(seed)
-    for first in range(0, x.shape[-1], MX_BLOCK):
-        block = x[..., first : first + MX_BLOCK].astype(np.float64)
-        peak = np.abs(block).max(axis=-1, keepdims=True)
-        power = np.where(peak > 0, np.frexp(peak)[1] - 1 - element.format.max_exponent, -127).clip(-127, 127)
-        scale = np.where(np.isfinite(peak), np.ldexp(1.0, power), np.nan)
-        result[..., first : first + MX_BLOCK] = rounded(block / scale, element, stream) * scale
-    return result

@@ -1,5 +1,6 @@
 """Sums in the order and the precision that a profile sets. Terms lie along the first axis."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from fakelowp.float_flags import blas_matmul
 from fakelowp.profiles import Format
-from fakelowp.profiles.formats import FP32, FP64
+from fakelowp.profiles.formats import FP32, FP64, Scaling
 from fakelowp.reference.rounding import Array, numpy_type
+from fakelowp.reference.scaling import Codes, quantise
 from fakelowp.reference.tensor_cores import tensor_core_sum
 from fakelowp.reference.unit import Unit
 
@@ -90,28 +92,115 @@ def product_terms(unit: Unit, a: Array, b: Array, exact_in: type = np.float64) -
 
 
 def dot(unit: Unit, a: Array, b: Array, start: Array | None = None, skipped: Array | None = None) -> Array:
-    """The accumulators of (..., M, K) times (..., K, N). Terms that `skipped` marks in b are +0."""
+    """The accumulators of (..., M, K) times (..., K, N). Terms that `skipped` marks in a are +0."""
     arithmetic = unit.arithmetic
     if arithmetic.format == FP64 and skipped is None:
         return blas_matmul(a, b) + (0.0 if start is None else start)
-    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    left, right = _operand(unit, a, 0), _operand(unit, b.mT, 1)
+    if arithmetic.is_library_call:
+        return scaled_dot(unit, left, right, start)
+    return _chains(unit, left.codes, right.codes, start, skipped)
+
+
+def _operand(unit: Unit, x: Array, side: int) -> Codes:
+    """What the unit multiplies, with terms along the last axis."""
+    arithmetic = unit.arithmetic
+    format = (arithmetic.activations, arithmetic.weights)[side]
+    if isinstance(format, Scaling):
+        quantised = quantise(x, format, arithmetic.for_operand(side), arithmetic.scale_rounding, unit.stream)
+        if arithmetic.native:
+            return quantised
+        x = quantised.values
+    elif format:
+        x = unit.round(x, arithmetic.for_operand(side))
+    if format or (arithmetic.has_core and arithmetic.input_subnormals):
+        x = unit.round(x, arithmetic.for_factor(side))
+    return Codes(x, np.broadcast_to(np.float32(1), x.shape))
+
+
+def scaled_dot(unit: Unit, a: Codes, b: Codes, start: Array | None = None) -> Array:
+    """As a library multiplies codes and applies their scales. Both have terms along the last axis."""
+    arithmetic, count = unit.arithmetic, a.codes.shape[-1]
+    zero = np.zeros((), np.float32)
+
+    def plus_scaled(total: Array, sums: Array, s: Array, t: Array) -> Array:
+        sums, scale = (sums, s * t) if arithmetic.scale_order == "together" else (sums * s, t)
+        return unit.fma32(sums, scale, total) if arithmetic.scale_fma else total + sums * scale
+
+    total = zero if start is None else unit.wide(start)
+    if arithmetic.block_scaling:
+        if a.tensor_scale is None or b.tensor_scale is None:
+            return _chains(unit, a.codes, b.codes, start, scales=(a.scales, b.scales))
+        sums = _chains(unit, a.codes, b.codes, scales=(a.scales, b.scales))
+        return plus_scaled(total, sums, a.tensor_scale, b.tensor_scale)
+    if not count:
+        return total + _chains(unit, a.codes, b.codes)
+    # A run of terms ends wherever either operand's scale does.
+    sizes = [each.size for each in arithmetic.scalings if each.size and arithmetic.native]
+    firsts = sorted({0, *(first for size in sizes for first in range(0, count, size))})
+    for first, stop in zip(firsts, [*firsts[1:], count], strict=True):
+        parts = 1 if firsts[1:] else arithmetic.split_k
+        sums = _library_sum(unit, a.codes[..., first:stop], b.codes[..., first:stop], parts)
+        total = plus_scaled(total, sums, a.scales[..., first, None], b.scales[..., None, :, first])
+    return total
+
+
+def _library_sum(unit: Unit, a: Array, b: Array, parts: int) -> Array:
+    """Shares the terms among parts, and sums each part in chains, as cuBLASLt does."""
+    arithmetic, k = unit.arithmetic, np.arange(a.shape[-1])
+    if arithmetic.native and any(each.bits for each in arithmetic.scalings):
+        return blas_matmul(a.astype(np.float64), b.astype(np.float64).mT).astype(np.float32) + 0.0
+    if arithmetic.split_scheme == "contiguous":
+        owners = k // 128 // math.ceil(math.ceil(len(k) / 128) / parts)
+    else:
+        owners = k // 64 % parts
+    is_scaled = arithmetic.native and arithmetic.scalings
+    length = 128 if arithmetic.promotion is None and is_scaled else arithmetic.promotion or len(k)
+    sums = []
+    for part in range(parts):
+        own = k[owners == part]
+        chains = [own[first : first + length] for first in range(0, len(own), length)]
+        sums.append(sum((unit.wide(_chains(unit, a[..., ks], b[..., ks])) for ks in chains), np.float32(0)))
+    if arithmetic.split_scheme == "pairwise":
+        half, last = math.ceil(parts / 2), sums.pop()
+        sums = [
+            last,
+            *(sums[i] + sums[i + half] if i + half < len(sums) else sums[i] for i in range(half) if sums),
+        ]
+    return np.asarray(sum(sums))
+
+
+def _chains(
+    unit: Unit,
+    a: Array,
+    b: Array,
+    start: Array | None = None,
+    skipped: Array | None = None,
+    scales: tuple[Array, Array] | None = None,
+) -> Array:
+    """The accumulators of (..., M, K) and (..., N, K), each after one run of the unit over its terms."""
+    arithmetic = unit.arithmetic
+    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
     sums = np.zeros(shape, np.float64 if FP64 in (arithmetic.format, arithmetic.accumulator) else np.float32)
     if start is not None:
-        sums[...] = unit.round(start, arithmetic.for_sums)
+        sums[...] = unit.round(start, arithmetic.for_start)
 
-    def by_term(operand: Array) -> Array:
-        return np.moveaxis(np.broadcast_to(operand, (*shape[:-1], *b.shape[-2:])), -2, 0)
+    def by_term(left: Array, right: Array, tile: tuple[slice, ...]) -> tuple[Array, Array]:
+        x, y = (
+            np.broadcast_to(each, (*shape, a.shape[-1]))
+            for each in (left[..., None, :], right[..., None, :, :])
+        )
+        return np.moveaxis(x[tile], -1, 0), np.moveaxis(y[tile], -1, 0)
 
-    left, right = by_term(a[..., None]), by_term(b[..., None, :, :])
-    exact_in = np.float32 if _products_fit_fp32(arithmetic.format) else np.float64
+    exact_in = np.float32 if all(map(_products_fit_fp32, arithmetic.factor_formats)) else np.float64
     for tile in _tiles(shape, _TERMS_AT_ONCE // max(a.shape[-1], 1)):
-        x, y = left[:, *tile], right[:, *tile]
+        x, y = by_term(a, b, tile)
+        if arithmetic.has_core:
+            sums[tile] = tensor_core_sum(unit, sums[tile], x, y, scales and by_term(*scales, tile))
+            continue
         if skipped is not None:
-            x, y = (np.where(by_term(skipped)[:, *tile], 0, each) for each in (x, y))
-        if arithmetic.alignment_bits:
-            sums[tile] = tensor_core_sum(unit, sums[tile], x, y)
-        else:
-            sums[tile] = accumulate(unit, sums[tile], product_terms(unit, x, y, exact_in))
+            x, y = (np.where(by_term(skipped, b, tile)[0], 0, each) for each in (x, y))
+        sums[tile] = accumulate(unit, sums[tile], product_terms(unit, x, y, exact_in))
     return sums
 
 

@@ -12,10 +12,24 @@ import pytest
 
 import fakelowp
 from fakelowp.profiles import builtin_names, load_profile
+from fakelowp.records import Trait, record_of
 from fakelowp.strategies import case_at, operators
 
 PINNED = Path(__file__).with_name("digests.json")
 CASES = (0, 13)
+# Outside their matrix units, these compute as others do.
+ONLY_PRODUCTS = (
+    "arm",
+    "arm-ebf",
+    "blackhole",
+    "mi100",
+    "mi250",
+    "mi300",
+    "rdna3",
+    "rtx-blackwell",
+    "turing",
+    "wormhole",
+)
 # Random graphs are drawn from all operators, so they change whenever one is added.
 OPERATORS = [name for name in operators() if name != "Graph"]
 
@@ -32,7 +46,9 @@ def digest(operator, backend, indices=CASES):
 
 
 def digests(operator, engine):
-    return " ".join(digest(operator, f"{engine}:{profile}") for profile in builtin_names())
+    is_product = Trait.PRODUCT in record_of(operator).traits
+    profiles = [name for name in builtin_names() if is_product or name not in ONLY_PRODUCTS]
+    return " ".join(digest(operator, f"{engine}:{profile}") for profile in profiles)
 
 
 @pytest.mark.parametrize("engine", ["reference", "emulator"])

@@ -87,6 +87,8 @@ def _knobs() -> list[dict[str, Any]]:
     def values(given: Any) -> str:
         if isinstance(given, range):
             return "a whole number"
+        if given is str:
+            return "patterns"
         return (
             ", ".join(given) if isinstance(given, tuple) else "true, false" if given is bool else "a format"
         )

@@ -2,13 +2,12 @@
 
 import numpy as np
 
+from fakelowp.emulator.scaling import dequantised
 from fakelowp.emulator.steps import Steps
-from fakelowp.emulator.sums import fold, matrix_product
-from fakelowp.emulator.tensors import Tensor, apply, literal
+from fakelowp.emulator.sums import matrix_product
+from fakelowp.emulator.tensors import Tensor, apply
 from fakelowp.profiles import Arithmetic, Rounding
-from fakelowp.profiles.formats import FP32, MX_BLOCK
-
-_MX_SCALE_EXPONENT = 127
+from fakelowp.profiles.formats import Scaling
 
 
 def round_array(x: np.ndarray, rounding: Rounding, seed: int) -> np.ndarray:
@@ -18,21 +17,10 @@ def round_array(x: np.ndarray, rounding: Rounding, seed: int) -> np.ndarray:
     )
 
 
-def round_blocks(x: np.ndarray, element: Rounding, seed: int) -> np.ndarray:
-    """OCP microscaling along the last axis. A block with an infinity or a NaN becomes NaN."""
-    s = Steps(Arithmetic(seed=seed)).in_float64
-    *outer, count = x.shape
-    block_count = -(-count // MX_BLOCK)
-    padded = np.pad(x, [*((0, 0) for _ in outer), (0, -count % MX_BLOCK)])
-    blocks = s.step(Tensor.of(padded.reshape(*outer, block_count, MX_BLOCK)))
-    peak = fold(
-        s, [blocks], [blocks.ndim - 1], lambda most, each: apply("maximum", most, apply("absolute", each))
-    )
-    scale = s.mul(apply("binade", peak), 2.0**-element.format.max_exponent)
-    scale = s.exact("minimum", s.exact("maximum", scale, 2.0**-_MX_SCALE_EXPONENT), 2.0**_MX_SCALE_EXPONENT)
-    scale = s.where_less(peak, literal(np.inf), scale, literal(np.nan)).reshape((*outer, block_count, 1))
-    result = s.round(s.mul(s.round(s.div(blocks, scale), element), scale), Rounding(FP32)).array()
-    return result.reshape(*outer, block_count * MX_BLOCK)[..., :count]
+def round_scaled(
+    x: np.ndarray, scaling: Scaling, element: Rounding, scale_rounding: str, seed: int
+) -> np.ndarray:
+    return dequantised(Steps(Arithmetic(seed=seed)), Tensor.of(x), scaling, element, scale_rounding).array()
 
 
 def multiply_matrices(
@@ -41,4 +29,6 @@ def multiply_matrices(
     """MatMul's accumulators, starting from `c`, which has the result's shape."""
     s = Steps(arithmetic)
     start = None if c is None else Tensor.of(c)
-    return matrix_product(s, s.input(Tensor.of(a)), s.input(Tensor.of(b)), start).array()
+    operands = zip(map(Tensor.of, (a, b)), (arithmetic.activations, arithmetic.weights), strict=True)
+    left, right = (x if own_format else s.input(x) for x, own_format in operands)
+    return matrix_product(s, left, right, start).array()

@@ -1,16 +1,41 @@
 """The changes to a profile that could matter to a graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fakelowp.errors import Error
 from fakelowp.graph import Graph, Tensors
-from fakelowp.profiles import KNOBS, REWRITES, Profile, builtin_names, load_builtin
+from fakelowp.profiles import KNOBS, REWRITES, Arithmetic, Profile, builtin_names, load_builtin
 from fakelowp.profiles.formats import FORMATS
 from fakelowp.records import OPERATORS
 
 _POWERS = tuple(2**exponent for exponent in range(1, 11))
+_OPERAND_FORMATS = (
+    *(
+        "format",
+        "e4m3",
+        "e5m2",
+        "e4m3fnuz",
+        "e5m2fnuz",
+        "e4m3@tensor",
+        "e4m3@row",
+        "e4m3@128",
+        "e4m3@128x128",
+    ),
+    *("mxfp8", "mxfp4", "nvfp4", "int8@row", "int4@32", "uint4@128"),
+)
+# These knobs are tried only where the profile has what they change. Another unit is tried as a profile.
+_NEEDS: dict[str, Callable[[Arithmetic], object]] = {
+    **dict.fromkeys(("core_products", "alignment", "groups", "join_bits"), lambda each: each.alignment_bits),
+    **dict.fromkeys(("block_sum", "join", "promotion", "split_k"), lambda each: each.has_core),
+    **dict.fromkeys(("activations", "weights"), lambda each: each.unquantised),
+    **dict.fromkeys(("scale_rounding", "scale_order", "scale_fma"), lambda each: each.scalings),
+    "split_scheme": lambda each: each.has_core,
+    "fidelity": lambda each: each.core_products == "phased",
+    "tininess": lambda each: each.for_sums.subnormals != "keep",
+    "exempt": lambda each: False,
+}
 
 # For knobs with too many values to try: the usual ones, then the others that are worth trying.
 _VALUES: dict[str, tuple[Sequence[Any], Sequence[Any]]] = {
@@ -22,6 +47,13 @@ _VALUES: dict[str, tuple[Sequence[Any], Sequence[Any]]] = {
     "alignment_bits": ((0, 23, 24, 25), range(10, 33)),
     "min_exponent": ((-1000,), (-133, -132, -126, *range(-24, -13))),
     "kept_bits": ((13, 23), range(7, 23)),
+    "fidelity": ((1, 2, 3, 4), ()),
+    "join_bits": ((0, 23, 26), range(10, 33)),
+    "activations": (_OPERAND_FORMATS, ()),
+    "weights": (_OPERAND_FORMATS, ()),
+    "exempt": (("",), ()),
+    "promotion": ((0, 128), (32, 64, 256, 512)),
+    "split_k": ((1, 2, 3, 4), range(5, 17)),
     "seed": ((), ()),
     "cast": ((), ()),
 }
@@ -71,7 +103,12 @@ def go_together(first: Change, second: Change) -> bool:
 
 
 def other_profiles(base: Profile) -> list[Change]:
-    return [Change("profile", name) for name in builtin_names() if load_builtin(name) != base]
+    """Each built-in one as it is, and each matrix unit on the base's format too."""
+    names = [*builtin_names()]
+    for each in map(load_builtin, builtin_names()):
+        if each.format != base.format and any(base.format in core.formats for core in each.tensor_cores):
+            names.append(f"{each},format={base.format}")
+    return [Change("profile", name) for name in names if load_builtin(name) != base]
 
 
 def single_changes(graph: Graph, feeds: Tensors, base: Profile) -> list[Change]:
@@ -83,7 +120,7 @@ def single_changes(graph: Graph, feeds: Tensors, base: Profile) -> list[Change]:
     changes = [
         change
         for name in KNOBS
-        if reaches(name, operators)
+        if reaches(name, operators) and (name not in _NEEDS or _has(base, operators, _NEEDS[name]))
         for change in _values_of(name)
         if change.usual or _worth_trying(change, base, operators, longest)
     ]
@@ -119,8 +156,12 @@ def _worth_trying(change: Change, base: Profile, operators: set[str], longest: i
     if change.name in ("block", "split", "lanes"):
         return int(change.value) <= longest
     if change.name in ("min_exponent", "kept_bits"):
-        try:
-            return any(base.arithmetic(operator).alignment_bits for operator in operators)
-        except Error:
-            return False
+        return _has(base, operators, lambda each: each.alignment_bits)
     return True
+
+
+def _has(base: Profile, operators: set[str], feature: Callable[[Arithmetic], object]) -> bool:
+    try:
+        return any(feature(base.arithmetic(operator)) for operator in operators)
+    except Error:
+        return False

@@ -6,6 +6,7 @@ _MODES = {
     "nearest_even": "to nearest with ties to even",
     "nearest_away": "to nearest with ties away from zero",
     "toward_zero": "toward zero",
+    "odd": "to odd",
     "stochastic": "stochastically",
 }
 _SUBNORMALS = {
@@ -43,6 +44,25 @@ _PHRASES = {
     "alignment_bits": "a tensor core aligns terms to {} bits",
     "min_exponent": "the tensor core's smallest exponent is {}",
     "kept_bits": "the tensor core keeps {} mantissa bits",
+    "tininess": "a partial sum is flushed if its {} value is subnormal",
+    "block_sum": "the matrix unit adds a block by the rule {}",
+    "core_products": "the tensor core's products are {}",
+    "fidelity": "the fidelity is {}",
+    "alignment": "the tensor core aligns products by the rule {}",
+    "groups": "the tensor core groups products by the rule {}",
+    "join": "a block joins the total by the rule {}",
+    "join_bits": "the tensor core aligns the total to {} bits",
+    "activations": "the left operand's format is {}",
+    "weights": "the right operand's format is {}",
+    "scale_rounding": "MX scales are rounded by the rule {}",
+    "scale_order=together": "the two scales are multiplied first",
+    "scale_order": "the two scales multiply the sum in turn",
+    "scale_fma=true": "scaled sums are added unrounded",
+    "scale_fma": "each scaled sum is rounded before it is added",
+    "promotion=0": "each sum is one chain (fast accumulation)",
+    "promotion": "every {} terms are promoted to an fp32 total",
+    "split_k": "the library splits each sum into {} parts",
+    "split_scheme": "the library's split is {}",
     "profile": "the profile is {}",
     "tables": "functions are computed, not looked up in tables",
     "rewrite": "the graph is rewritten by {}",
@@ -57,7 +77,7 @@ def in_words(changes: Changes) -> str:
 def _phrase(change: Change) -> str:
     prefix, _, kind = change.name.rpartition("_")
     site = _SITES.get(prefix)
-    if kind == "rounding":
+    if kind == "rounding" and prefix != "scale":
         return f"{site or 'values'} are rounded {_MODES.get(change.value, change.value)}"
     if kind == "subnormals":
         return f"{f'subnormal {site}' if site else 'subnormals'} are {_SUBNORMALS[change.value]}"

@@ -62,6 +62,9 @@ class Step:
         line = f"{', '.join(node.outputs)} = {result}"
         if self.computes and node.has(Trait.SUMS):
             line += f", summed in {arithmetic.for_sums.format}"
+        if self.computes and arithmetic.unquantised:
+            line += ", from {} and {}".format(*arithmetic.operand_formats)
+            line += "" if arithmetic.native else f" widened to {arithmetic.format}"
         named = ((key if isinstance(key, str) else "body", plan) for key, plan in self.regions.items())
         inner = (f"\n  {name}: {step}" for name, plan in named for step in plan.steps)
         return line + "".join(inner)
@@ -196,6 +199,8 @@ def _step(
     if typed is not None and not node.has(Trait.QUANTISES):
         declared = format_of(typed) or declared
     arithmetic = arithmetic_of(node, declared)
+    if arithmetic.unquantised:
+        arithmetic = _quantising(node, inputs, arithmetic)
     kinds = map(operator.result, range(len(node.outputs)))
     formats = [_format_of_result(kind, declared, bool(data), floats) for kind in kinds]
     if typed is not None:
@@ -244,6 +249,9 @@ def _step(
         node.has(Trait.COMPUTES | Trait.PREPARES) and (0 in floats or node.has(Trait.OWN))
     ):
         read = [at for at in floats if operator.role(at) not in UNROUNDED and at not in operator.unrounded]
+        if node.has(Trait.WEIGHTED):  # these two are rounded to their own formats instead
+            own = {0: arithmetic.activations, 1: arithmetic.weights}
+            read = [at for at in read if operator.body or not own.get(at)]
         computes = not operator.body or bool(arithmetic.table)
         if operator.body:
             regions = Bodies(node, inputs, arithmetic, arithmetic_of, declared)
@@ -258,6 +266,17 @@ def _step(
     raw = bool(operator.makes) and not node.has(Trait.CASTS)
     outputs = tuple([Slot(format, constant, raw) for format in formats])
     return Step(operator, node, attributes, arithmetic, inputs, outputs, reads, writes, computes, regions)
+
+
+def _quantising(node: Node, inputs: tuple[Slot | None, ...], arithmetic: Arithmetic) -> Arithmetic:
+    """A scaled format applies only to a product that has a weight, on whichever side that is."""
+    left, right, *others = (*(bool(slot and slot.constant) for slot in inputs), False)
+    has_weight = (left or right) and (node.has(Trait.WEIGHTED) or len(others) == 1)
+    if arithmetic.leaves_alone(node.name, *node.inputs[:2]) or (arithmetic.scalings and not has_weight):
+        return arithmetic.unquantised or arithmetic
+    if has_weight and not right:
+        return replace(arithmetic, activations=arithmetic.weights, weights=arithmetic.activations)
+    return arithmetic
 
 
 def _format_of_result(

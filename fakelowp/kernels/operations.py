@@ -5,8 +5,9 @@ float64.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from fakelowp.kernels.emitter import F32, Value
+from fakelowp.kernels.emitter import F32, Value, bit_size
 from fakelowp.kernels.rounding import round_to
 from fakelowp.profiles import Rounding
 from fakelowp.profiles.formats import BF16, FP32, FP64, Format
@@ -24,7 +25,7 @@ def product_is_exact(a: Value, b: Value) -> bool:
 def _float32_suffices(rounding: Rounding, *operands: Value) -> bool:
     """Rounding twice to nearest is harmless when the first has 2p + 2 bits (Figueroa, 1995)."""
     format = rounding.format
-    if rounding.mode != "nearest_even" or any(operand.element != F32 for operand in operands):
+    if rounding.mode != "nearest_even" or rounding.flushes_below or any(x.element != F32 for x in operands):
         return False
     in_format = all(operand.format and format.holds(operand.format) for operand in operands)
     return format == FP32 or (in_format and (_is_small(format) or format == BF16))
@@ -47,6 +48,10 @@ _multiply = _simple(lambda a, b: a * b)
 
 
 def multiply(a: Value, b: Value, *, rounding: Rounding) -> Value:
+    # In float32's own range a product of short significands is exact, and outside it is flushed or infinite.
+    is_short = all(each.element == F32 and each.format and each.format.mantissa_bits <= 10 for each in (a, b))
+    if is_short and (rounding.format, rounding.mode, rounding.subnormals) == (FP32, "odd", "flush"):
+        return round_to(a * b, replace(rounding, tininess="rounded"))
     return round_to(a * b, rounding) if product_is_exact(a, b) else _multiply(a, b, rounding=rounding)
 
 
@@ -59,6 +64,15 @@ def add(a: Value, b: Value, *, rounding: Rounding) -> Value:
     def exactly(a: Value, b: Value) -> Value:
         return _round_sum(a.widened(), b.widened(), rounding)
 
+    if a.element == b.element == F32 and (rounding.format, rounding.mode) == (FP32, "odd"):
+        total, error = two_sum(a, b)  # a sum that is subnormal is exact
+        (result,) = a.emitter.branch(
+            error.is_nan().any(),
+            lambda: [a.emitter.outlined(("add", rounding), exactly, (a, b))],
+            lambda: [round_to(to_odd(total, error), replace(rounding, tininess="rounded"))],
+            rare=True,
+        )
+        return result.known(FP32)
     return _guarded(lambda: a + b, exactly, (a, b), rounding, "add")
 
 
@@ -114,7 +128,9 @@ def _guarded(
     emitter, nearly = operands[0].emitter, in_float32()
     rounded = round_to(nearly, rounding)
     doubtful = (nearly.bits << (32 - spare_bits)).equals(0)
-    if rounding.mode.startswith("nearest"):  # then only ties are boundaries
+    if rounding.flushes_below:
+        doubtful |= (abs(nearly) <= rounding.format.smallest_normal) & (abs(nearly) >= rounding.flushes_below)
+    elif rounding.mode.startswith("nearest"):  # then only ties are boundaries
         doubtful &= ~rounded.equals(nearly)
 
     def slowly() -> list[Value]:
@@ -133,13 +149,23 @@ def _guarded(
     return result.known(rounded.format)
 
 
-def _round_sum(a: Value, b: Value, rounding: Rounding) -> Value:
-    """Adds in float64, rounding to odd, which leaves the second rounding all that it needs."""
+def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """The rounded sum and its exact error, which is NaN unless the sum is finite (Knuth)."""
     total = a + b
     b_part = total - a
-    error = (a - (total - b_part)) + (b - b_part)
-    overshot = (error.bits ^ total.bits) >> 63
-    odd = error.differs(0).select(((total.bits - overshot) | 1).as_float(), total)
+    return total, (a - (total - b_part)) + (b - b_part)
+
+
+def to_odd(total: Value, error: Value) -> Value:
+    """A rounded sum, as if it had been truncated and its last bit set where anything was lost."""
+    overshot = (error.bits ^ total.bits) >> (bit_size(total.element) - 1)
+    return error.differs(0).select(((total.bits - overshot) | 1).as_float(), total)
+
+
+def _round_sum(a: Value, b: Value, rounding: Rounding) -> Value:
+    """Adds in float64, rounding to odd, which leaves the second rounding all that it needs."""
+    total, error = two_sum(a, b)
+    odd = to_odd(total, error)
     if rounding.mode == "down":  # x - x is -0 in this mode alone
         odd = total.equals(0).select(((a.bits | b.bits) & -(2**63)).as_float(), odd)
     return round_to(odd, rounding)

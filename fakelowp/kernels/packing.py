@@ -7,7 +7,7 @@ import numpy as np
 
 from fakelowp.kernels.addressing import offsets
 from fakelowp.kernels.buffers import aligned_empty
-from fakelowp.kernels.emitter import Emitter, Value
+from fakelowp.kernels.emitter import I16, Emitter, Value
 from fakelowp.kernels.jit import launch
 from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size, name_of
 from fakelowp.kernels.target import current_target
@@ -66,6 +66,8 @@ def _generate(e: Emitter, program: Program, dtype: str, result_dtype: str) -> No
                     lambda: [e.vector([e.load(row + lane, element) for lane in lanes])],
                 )
                 rounded = evaluate(e, program, [as_float(stored, dtype)])
+                if result_dtype == "bfloat16":
+                    rounded = (rounded.bits >> 16).cast("trunc", I16)
                 e.store(destination + k * (PANEL_VECTORS * vector_bytes), rounded)
 
             e.loop(first, (first + _TERMS_AT_ONCE).at_most(terms), term)

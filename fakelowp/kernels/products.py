@@ -15,7 +15,7 @@ from fakelowp.kernels.packing import PANEL_VECTORS, Packed
 from fakelowp.kernels.programs import ELEMENTS
 from fakelowp.kernels.rounding import flushed
 from fakelowp.kernels.schedules import Order, ScheduleRunner, schedule
-from fakelowp.kernels.tiles import Tiles, run_tiles
+from fakelowp.kernels.tiles import Layout, Tiles, run_tiles
 from fakelowp.profiles import Rounding
 from fakelowp.profiles.formats import FP16, FP32, FP64, Format
 
@@ -40,7 +40,8 @@ class Summation(NamedTuple):
     def adds_halves(self) -> bool:
         """Whether fp16 products are added to fp16 sums, all to nearest even."""
         roundings = (self.products, self.sums)
-        return all(each and (each.format, each.mode) == (FP16, "nearest_even") for each in roundings)
+        halves = all(each and (each.format, each.mode) == (FP16, "nearest_even") for each in roundings)
+        return halves and not self.sums.flushes_below
 
 
 def dtype_for(format: Format) -> str:
@@ -79,11 +80,10 @@ def _cheapened(rounding: Rounding) -> Rounding:
     )
 
 
-def _generate(e: Emitter, summation: Summation) -> None:
+def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
     operands, products, sums, totals, has_holes = summation
-    dtype = dtype_for(sums.format)
-    tiles = Tiles(e, summation.tile_rows, dtype_for(operands), operands, dtype)
-    runner = ScheduleRunner(e, ELEMENTS[dtype], summation.tile_rows * PANEL_VECTORS)
+    tiles = Tiles(e, layout, (operands, operands))
+    runner = ScheduleRunner(e, ELEMENTS[layout.result], layout.rows * PANEL_VECTORS)
 
     def accumulate(optimistic: bool, total: Value, a: Value, b: Value) -> Value:
         if has_holes:

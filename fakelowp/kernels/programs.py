@@ -16,10 +16,10 @@ from fakelowp.kernels.rounding import (
     round_mantissa,
     round_to,
 )
-from fakelowp.profiles.formats import Format
+from fakelowp.profiles.formats import BF16, Format
 
 # The types that kernels read. Integers become floats that hold them.
-ELEMENTS = {"float32": F32, "float64": F64, "float16": I16, "uint8": I8, "int32": I32}
+ELEMENTS = {"float32": F32, "float64": F64, "float16": I16, "bfloat16": I16, "uint8": I8, "int32": I32}
 _HOLDS_BYTES = Format("e4m7", 4, 7)
 
 
@@ -47,6 +47,8 @@ def item_size(dtype: str) -> int:
 def as_float(stored: Value, dtype: str) -> Value:
     if dtype == "float16":
         return decode_half(stored)
+    if dtype == "bfloat16":
+        return (stored.cast("zext", I32) << 16).as_float().known(BF16)
     if dtype == "uint8":
         return stored.cast("uitofp", F32).known(_HOLDS_BYTES)
     return stored.cast("sitofp", F64) if dtype == "int32" else stored

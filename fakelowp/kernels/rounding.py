@@ -22,6 +22,8 @@ def round_to(x: Value, rounding: Rounding) -> Value:
     format = rounding.format
     if format == FP64:
         return x.widened()
+    if rounding.flushes_below:
+        x = (abs(x) < rounding.flushes_below).select(x * 0, x)
     ieee_overflow = rounding.overflow in ("inf", "saturate")
     nearest = rounding.mode == "nearest_even" and ieee_overflow
     if format == FP32 and (nearest or x.element == F32):
@@ -89,13 +91,15 @@ def _round_generally(x: Value, rounding: Rounding) -> Value:
         steps = magnitude * reciprocal_of_power(quantum)
         whole = steps.intrinsic("trunc")
         if mode != "toward_zero":
-            whole = _goes_outward(x, steps - whole, mode).select(whole + 1, whole)
+            whole = _goes_outward(x, whole, steps - whole, mode).select(whole + 1, whole)
         rounded = whole * quantum
     result = _bounded(rounded, x, rounding).intrinsic("copysign", x)
     return result + 0.0 if format.specials == "fnuz" else result
 
 
-def _goes_outward(x: Value, fraction: Value, mode: str) -> Value:
+def _goes_outward(x: Value, whole: Value, fraction: Value, mode: str) -> Value:
+    if mode == "odd":
+        return (fraction > 0) & (whole * 0.5).intrinsic("trunc").equals(whole * 0.5)
     if mode == "nearest_away":
         return fraction >= 0.5
     if mode == "stochastic":

@@ -5,20 +5,30 @@ The left operand is read in place through offset tables, so a convolution needs 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fakelowp.kernels import recording
 from fakelowp.kernels.addressing import offsets
 from fakelowp.kernels.buffers import aligned_empty
-from fakelowp.kernels.emitter import Emitter, Value, Values
+from fakelowp.kernels.emitter import F64, Emitter, Value, Values
 from fakelowp.kernels.jit import Generator, launch
 from fakelowp.kernels.packing import PANEL_VECTORS, Packed
-from fakelowp.kernels.programs import ELEMENTS, item_size
+from fakelowp.kernels.programs import ELEMENTS, as_float, item_size, name_of
 from fakelowp.profiles.formats import Format
 
 _CACHE_BYTES = 2**18  # of packed panels, kept in the second-level cache while every row passes
+_WORTH_A_KERNEL = 2**14  # elements of the right operand, from which a row or two get tiles of their own
+
+
+class Layout(NamedTuple):
+    """A tile's height, and the types in memory."""
+
+    rows: int
+    left: str
+    right: str
+    result: str
 
 
 def run_tiles(
@@ -38,6 +48,7 @@ def run_tiles(
     batch_axes, row_axes = range(len(batch)), range(len(batch), left.ndim - term_rank)
     shape = (*left.shape[: row_axes.stop], right.columns)
     batches, rows = math.prod(shape[: len(batch)]), math.prod(shape[len(batch) : -1])
+    tile_rows = 1 if rows <= 2 and terms * right.columns >= _WORTH_A_KERNEL else tile_rows
     row_tiles = -(-rows // tile_rows)
     padded = aligned_empty((batches, row_tiles * tile_rows, panel_count * width), dtype)
     result = padded[:, :rows, : right.columns].reshape(shape)
@@ -57,17 +68,20 @@ def run_tiles(
         *(offsets(left, range(row_axes.stop, left.ndim)), panels, offsets(panels, batch_axes), padded),
         *(start is not None, terms, row_tiles, panel_count, group, groups, seed, *extra_arguments),
     ]
-    launch(
-        generator, options, arguments, batches * groups * row_tiles, tile_rows * group * width * terms // 2
-    )
+    layout = Layout(tile_rows, name_of(left.dtype), name_of(panels.dtype), dtype)
+    cost = tile_rows * group * width * terms // 2
+    launch(generator, (layout, *options), arguments, batches * groups * row_tiles, cost)
     return result
 
 
 class Tiles:
     """The kernel's side of `run_tiles`. A tile's sums are listed row by row."""
 
-    def __init__(self, e: Emitter, rows: int, operands: str, format: Format | None, dtype: str) -> None:
-        self._e, self._rows, self._operands, self._format, self._dtype = e, rows, operands, format, dtype
+    def __init__(self, e: Emitter, layout: Layout, formats: Sequence[Format]) -> None:
+        self._e, self._formats = e, formats
+        self._rows, self._left, self._right, self._dtype = layout
+        self._zeros = e.scratch(PANEL_VECTORS * e.width * 8)
+        e.store(self._zeros, e.constant(F64, 0, PANEL_VECTORS * e.width))
         self._arguments = e.arguments(14)
         self._term_offsets, self.terms, self._seed = (self._arguments[i] for i in (3, 8, 13))
 
@@ -87,7 +101,7 @@ class Tiles:
             ]
 
             def tile(panel: Value) -> None:
-                panel_bytes = self.terms * (width * item_size(self._operands))
+                panel_bytes = self.terms * (width * item_size(self._right))
                 self._panel = panels + e.word(panel_batches, batch) + panel * panel_bytes
                 self._corner = (batch << 32) + row_tile * self._rows, panel * width
                 corner = ((batch * row_tiles + row_tile) * self._rows * panel_count + panel) * width
@@ -108,14 +122,23 @@ class Tiles:
 
         e.loop(e.start, e.stop, strip)
 
-    def factors(self, k: Value) -> tuple[list[Value], list[Value]]:
-        """Term k's factor for each row, in every lane, and for each vector of columns."""
-        e, element = self._e, ELEMENTS[self._operands]
-        offset, vector_bytes = e.word(self._term_offsets, k), e.width * item_size(self._operands)
-        rows = [e.load(address + offset, element).splat(e.width) for address in self._row_addresses]
+    def factors(self, k: Value, padded: bool = False) -> tuple[list[Value], list[Value]]:
+        """Term k's factor for each row, in every lane, and for each vector of columns.
+
+        If `padded`, k may lie past the last term, where both factors are +0.
+        """
+        e, vector_bytes = self._e, self._e.width * item_size(self._right)
+
+        def load(address: Value, dtype: str, lanes: int = 0) -> Value:
+            address = (k < self.terms).select(address, self._zeros) if padded else address
+            return as_float(e.load(address, ELEMENTS[dtype], lanes), dtype)
+
+        offset = e.word(self._term_offsets, k.at_most(self.terms - 1) if padded else k)
+        rows = [load(address + offset, self._left).splat(e.width) for address in self._row_addresses]
         line = self._panel + k * (PANEL_VECTORS * vector_bytes)
-        columns = [e.load(line + i * vector_bytes, element, e.width) for i in range(PANEL_VECTORS)]
-        return [row.known(self._format) for row in rows], [column.known(self._format) for column in columns]
+        columns = [load(line + i * vector_bytes, self._right, e.width) for i in range(PANEL_VECTORS)]
+        left, right = self._formats
+        return [row.known(left) for row in rows], [column.known(right) for column in columns]
 
     def seed_randomness(self, number: Value, place: Value | int) -> None:
         """Ties stochastic rounding to the element and the addition, not to the tile."""

@@ -25,7 +25,10 @@ SITES = {
 }
 NO_SITES = {site: None for names in SITES.values() for site in names}
 # The knobs that say how a sum is made, outside a tensor core.
-SUMMING = tuple(name for name in KNOBS if name.startswith(("accumulator", "block", "split", "lane", "order")))
+SUMMING = (
+    *(name for name in KNOBS if name.startswith(("accumulator", "lane"))),
+    *("block", "block_subnormals", "split", "order"),
+)
 
 NAMED = tuple(each for each in FORMATS.values() if each != FP64)
 _ACCUMULATORS = (*NAMED, FP64)

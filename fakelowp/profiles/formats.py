@@ -93,8 +93,6 @@ FORMATS = {
     )
 }
 
-# OCP microscaling: each run of MX_BLOCK elements shares a power-of-two scale.
-MX_BLOCK = 32
 MX_FORMATS = {
     "mxfp8_e4m3": FORMATS["e4m3"],
     "mxfp8_e5m2": FORMATS["e5m2"],
@@ -103,6 +101,25 @@ MX_FORMATS = {
     "mxfp4_e2m1": FORMATS["e2m1"],
     "mxint8": Format("int8", 1, 6, "finite"),  # one exponent bit makes it fixed point, ±127 steps
 }
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A scaled format: each group of `rows` by `size` values in the last two axes shares a scale.
+
+    0 stands for a whole axis, and 0 rows for the whole tensor. docs/arithmetic.md gives the recipes.
+    """
+
+    name: str
+    recipe: Literal["mx", "nvfp4", "float", "int", "uint"]
+    element: Format  # of the codes; for integers, one that holds them
+    size: int
+    rows: int = 1
+    bits: int = 0  # of an integer
+
+    def __str__(self) -> str:
+        return self.name
+
 
 _DTYPES: dict[str, np.dtype] = {
     "fp64": np.dtype(np.float64),
@@ -151,11 +168,11 @@ def parse_format(text: str) -> Format:
     name = canonical_name(text)
     if name in FORMATS:
         return FORMATS[name]
-    if name in MX_FORMATS:
-        raise Error(f"{name} scales blocks of values, so only fakelowp.round and fakelowp.matmul take it")
+    if is_scaled(name):
+        raise Error(f"{name} is a scaled format, which only the knobs `activations` and `weights` take")
     match = re.fullmatch(r"e(\d{1,3})m(\d{1,3})(ieee|fn|fnuz|finite)?", name)
     if not match:
-        raise unknown("format", text, [*FORMATS, *MX_FORMATS])
+        raise unknown("format", text, [*FORMATS, *MX_FORMATS, "nvfp4"])
     layout = int(match[1]), int(match[2]), match[3] or "ieee"
     for known in FORMATS.values():
         if (known.exponent_bits, known.mantissa_bits, known.specials) == layout:
@@ -164,3 +181,35 @@ def parse_format(text: str) -> Format:
     if not (2 <= custom.exponent_bits <= 8 and 1 <= custom.mantissa_bits <= 23 and FP32.holds(custom)):
         raise Error(f"format {text!r} must fit in fp32, with 2 to 8 exponent and 1 to 23 mantissa bits")
     return custom
+
+
+def is_scaled(text: str) -> bool:
+    return "@" in text or canonical_name(text) in (*MX_FORMATS, "nvfp4")
+
+
+@cache
+def parse_operand_format(text: str) -> Format | Scaling:
+    """A plain format, an MX name, `nvfp4`, or ELEMENT@GROUP."""
+    name = canonical_name(text)
+    if name in MX_FORMATS:
+        return Scaling(name, "mx", MX_FORMATS[name], 32)
+    if name == "nvfp4":
+        return Scaling(name, "nvfp4", FORMATS["e2m1"], 16)
+    element, scaled, group = (canonical_name(part) for part in name.partition("@"))
+    integer = re.fullmatch(r"(u?int)([2-8])", element)
+    if not scaled:
+        if integer:
+            raise Error(f"{name} needs a group that shares a scale, as in {name}@row")
+        return parse_format(text)
+    sizes = re.fullmatch(r"(?:([1-9]\d{0,8})x)?([1-9]\d{0,8})", group)
+    if not sizes and group not in ("tensor", "row"):
+        raise Error(f"the group in {text!r} must be tensor, row, a size such as 128, or two such as 128x128")
+    size, rows = (int(sizes[2]), int(sizes[1] or 1)) if sizes else (0, int(group == "row"))
+    if integer:
+        return Scaling(
+            f"{element}@{group}", "int" if integer[1] == "int" else "uint", BF16, size, rows, int(integer[2])
+        )
+    format = None if is_scaled(element) or "int" in element else parse_format(element)
+    if not format or format.exponent_bits + format.mantissa_bits > 7:
+        raise Error(f"the element in {text!r} must be a plain float or an integer of 2 to 8 bits")
+    return Scaling(f"{format}@{group}", "float", format, size, rows)

@@ -9,7 +9,7 @@ from typing import Any
 from fakelowp.errors import Error, unknown
 from fakelowp.files import check_version, parse_toml, plain_key, read_toml, user_path
 from fakelowp.profiles.arithmetic import KNOBS, parse_knobs
-from fakelowp.profiles.formats import canonical_name, parse_format
+from fakelowp.profiles.formats import canonical_name, parse_format, parse_operand_format
 from fakelowp.profiles.profile import ASSUMED, GRADES, REWRITES, VERSION, Profile, TensorCore
 from fakelowp.profiles.tables import parse_table
 from fakelowp.records import operator_named
@@ -146,7 +146,9 @@ def _tensor_core(given: Any, where: str) -> TensorCore:
         raise Error(f"{place} needs formats and accumulator")
     formats = _expect(row.pop("formats"), list, f"formats in {place}")
     knobs = parse_knobs(row, place)
-    return TensorCore(tuple(parse_format(str(each)) for each in formats), knobs.pop("accumulator"), knobs)
+    return TensorCore(
+        tuple(parse_operand_format(str(each)) for each in formats), knobs.pop("accumulator"), knobs
+    )
 
 
 def _lower_case_keys(table: dict[str, Any], where: str) -> dict[str, Any]:

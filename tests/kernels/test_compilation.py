@@ -7,6 +7,7 @@ import pytest
 
 from fakelowp.kernels import jit, products, tensor_cores
 from fakelowp.kernels.target import Target, current_target
+from fakelowp.kernels.tiles import Layout
 from fakelowp.profiles import Rounding, load_profile
 from fakelowp.profiles.formats import FP16, FP32
 
@@ -76,8 +77,13 @@ def test_the_vector_width_does_not_change_the_bits(digest_on_this_cpu):
 def test_kernels_compile_for_avx512():
     target = Target(current_target().triple, "sapphirerapids", ("+avx2", "+f16c", "+fma", "+avx512f"))
     sums = load_profile("fp16").arithmetic().for_sums
-    assert jit.compile_object(products._generate, (products.Summation(FP16, None, sums, sums),), target)
-    assert jit.compile_object(tensor_cores._generate, (FP16, Rounding(FP32, "toward_zero"), 23, True), target)
+    layout, truncating = Layout(3, *["float32"] * 3), Rounding(FP32, "toward_zero")
+    assert jit.compile_object(
+        products._generate, (layout, products.Summation(FP16, None, sums, sums)), target
+    )
+    assert jit.compile_object(
+        tensor_cores._generate, (layout, tensor_cores.Core((FP16, FP16), truncating)), target
+    )
 
 
 def test_the_cache_serves_every_shape_and_survives_damage(tmp_path):

@@ -19,6 +19,7 @@ TENSOR_CORES = [
     for name in ("v100", "a100", "ada", "h100", "b200")
     for core in load_builtin(name).tensor_cores
     for format in core.formats
+    if str(format) in FORMATS
 ]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,9 +21,9 @@ from fakelowp.comparison.bound.intervals import (
     exactly,
 )
 from fakelowp.profiles import Arithmetic, Format, Rounding
-from fakelowp.profiles.formats import FP32, FP64
+from fakelowp.profiles.formats import FP32, FP64, Scaling
 from fakelowp.records import UNKNOWN, Operator, Registry, Trait
-from fakelowp.reference import round_to
+from fakelowp.reference import round_scaled, round_to
 
 # Covers the float64 arithmetic in which the bound itself is computed.
 _OWN_UNIT = 2.0**-51
@@ -126,6 +126,27 @@ class Precision:
         return flags if format.specials == "ieee" else flags | NAN * (flags != 0)
 
 
+class CoreError(NamedTuple):
+    """The most that a matrix unit loses, beside the rounding of its accumulator."""
+
+    of_products: float = 0  # once, relative to the sum of the products' sizes
+    of_total: float = 0  # in each pass over a term, relative to the partial sum
+    passes: int = 1
+    tiny: float = 0  # in each pass, in absolute terms
+
+
+@np.errstate(all="ignore")
+def _dequantised(x: Interval, scaling: Scaling, element: Rounding, scale_rounding: str) -> Interval:
+    """Known values have known codes. Of others, only that they move by a step of the coarsest group."""
+    if not x.flags.any() and np.array_equal(x.lower, x.upper) and element.mode != "stochastic":
+        return exactly(round_scaled(x.lower, scaling, element, scale_rounding))
+    peak = x.most.max(initial=0)
+    if x.flags.any() or not peak < FP32.largest / 2:
+        return ANYTHING.map(lambda field: np.full(x.shape, field))
+    step = 2.0 ** (2 - scaling.bits if scaling.bits else -scaling.element.mantissa_bits)
+    return x.widened(peak * step * (1 if element.mode.startswith("nearest") else 2) + 2.0**-120)
+
+
 @dataclass(frozen=True)
 class Claim:
     arithmetic: Arithmetic
@@ -153,6 +174,43 @@ class Claim:
         if "saturate" in (self.arithmetic.constant_overflow, self.arithmetic.broadcast_overflow):
             rounding = replace(rounding, overflow="saturate")
         return Precision(rounding)
+
+    @cached_property
+    def core(self) -> "CoreError":
+        """What alignment costs. It is nothing on a unit that only rounds."""
+        a = self.arithmetic
+        if not a.alignment_bits:
+            return CoreError()
+        step, floor = 2.0**-a.alignment_bits, 2.0 ** (a.min_exponent + 1 - a.alignment_bits)
+        if (a.join, a.alignment, a.core_products) == ("fused", "toward_zero", "exact"):
+            return CoreError(0, 2 * step + 2.0 ** -(a.join_bits or 99), 1, floor)
+        phases, lost = 1, 0.0
+        if a.core_products == "phased":
+            left, right = (each.mantissa_bits for each in a.factor_formats)
+            phases, low_left = a.fidelity, 2.0**-6 * (left > 6)
+            lost = (2.0**-4 + low_left, low_left, 2.0**-4 * low_left, 0)[phases - 1]
+            lost += 2.0**-9 * (right > 9) + 2.0**-10 * (left > 10)
+        is_coarse = a.join == "fused" or (a.join.startswith("rounded") and a.for_sums.format.is_narrow)
+        joining = 3 * max(2.0 ** -(a.join_bits or a.alignment_bits), step * is_coarse)
+        # The largest product of a group sets the step for all of them; later phases have finer steps.
+        terms = a.block / (1 + (a.groups != "one"))
+        cut = (0.55 * terms if a.alignment == "nearest_away" else terms + 2) * step
+        return CoreError(
+            lost + cut, joining, phases, 4 * floor + 2.0**a.min_exponent * 4 * (lost + cut > 2**-12)
+        )
+
+    def factor(self, x: Interval, side: int) -> Interval:
+        """What the unit multiplies in place of a product's left or right operand, whose terms are last."""
+        a = self.arithmetic
+        format = (a.activations, a.weights)[side]
+        if isinstance(format, Scaling):
+            x = _dequantised(x, format, a.for_operand(side), a.scale_rounding)
+            if a.native:  # the scales multiply the sum instead, which rounds elsewhere
+                return self.wide(x, 3)
+        elif format:
+            x = Precision(a.for_operand(side)).storing(x)
+        is_read_anew = format or (a.has_core and a.input_subnormals)
+        return Precision(a.for_factor(side)).storing(x) if is_read_anew else x
 
     def scalar(self, value: ArrayLike) -> Interval:
         return self.step(exactly(value))

@@ -54,8 +54,14 @@ def terms_of(
     claim: Claim, a: Interval, b: Interval = ONE, contract: Contraction = np.multiply, sparse: bool = False
 ) -> Terms:
     """`sparse` lets a device skip a term that has a zero factor, as it may for padding."""
+    arithmetic, is_product = claim.arithmetic, b is not ONE
+    if is_product and (arithmetic.has_core or arithmetic.unquantised):
+        last = -min(len(b.shape), 2)
+        a, b = claim.factor(a, 0), claim.factor(b.swapaxes(-1, last), 1).swapaxes(-1, last)
     a, b = a.closed(), b.closed()
-    x, y = _Factors.of(claim, a), _Factors.of(claim, b)
+    x, y = _Factors.of(claim, a, 0), _Factors.of(claim, b, 1)
+    # Where a product's sign alone costs a step, zeros count too.
+    present = np.ones_like if arithmetic.alignment == "complement" else np.sign
     terms = Terms(
         middle=contract(x.middle, y.middle),
         radius=contract(x.radius, np.abs(y.middle) + y.radius) + contract(np.abs(x.middle), y.radius),
@@ -63,7 +69,7 @@ def terms_of(
         upward=contract(x.positive, y.positive) + contract(x.negative, y.negative),
         downward=contract(x.positive, y.negative) + contract(x.negative, y.positive),
         squares=contract(x.square, y.square),
-        count=contract(np.sign(x.size), np.sign(y.size)),
+        count=contract(present(x.size), present(y.size)),
     )
     if all(np.isfinite(each.most).all() and not each.flags.any() for each in (a, b)):
         return terms
@@ -81,12 +87,17 @@ class _Factors(NamedTuple):
     square: Array
 
     @classmethod
-    def of(cls, claim: Claim, x: Interval) -> "_Factors":
+    def of(cls, claim: Claim, x: Interval, side: int) -> "_Factors":
         finite = np.isfinite(x.lower) & np.isfinite(x.upper)
         lower, upper = np.where(finite, x.lower, 0), np.where(finite, x.upper, 0)
         radius, size = upper / 2 - lower / 2, np.maximum(-lower, upper)
         if claim.arithmetic.alignment_bits:  # a tensor core aligns a subnormal as if it were normal
-            size = np.where(size > 0, np.maximum(size, claim.arithmetic.format.smallest_normal), 0)
+            format = claim.arithmetic.factor_formats[side]
+            normal = format.smallest_normal
+            if claim.arithmetic.native and claim.arithmetic.operand_formats[side] != format:
+                normal *= 4 * size.max(initial=0) / format.largest  # of a code, under the largest scale
+                normal = np.minimum(normal, size * 2**format.mantissa_bits)
+            size = np.where(size > 0, np.maximum(size, normal), 0)
         least = np.maximum(np.maximum(lower, -upper), 0)
         return cls(lower + radius, radius, size, np.maximum(upper, 0), np.maximum(-lower, 0), least * least)
 
@@ -133,15 +144,17 @@ def _error_and_reach(claim: Claim, terms: Terms) -> tuple[Array, list[Array]]:
     arithmetic, n = claim.arithmetic, terms.count
     unit, tiny = claim.accumulator.unit, claim.accumulator.tiny
     if arithmetic.alignment_bits:
-        truncation = 2.0 ** (1 - arithmetic.alignment_bits)
-        unit = max(unit, 2.0**-arithmetic.kept_bits) + truncation
-        tiny = tiny * 2 ** (23 - arithmetic.kept_bits) + truncation * 2.0**arithmetic.min_exponent
+        unit = max(unit, 2.0**-arithmetic.kept_bits) + claim.core.of_total
+        tiny, n = tiny * 2 ** (23 - arithmetic.kept_bits) + claim.core.tiny, n * claim.core.passes
     growth = np.expm1((n + 1) * np.log1p(unit))
     error = growth * (
         terms.magnitude if arithmetic.alignment_bits else np.maximum(terms.upward, terms.downward)
     )
     if claim.accumulator.nearest and not arithmetic.alignment_bits:
         error = np.minimum(error, n * unit * (1 + unit) * terms.magnitude)
+    error = (
+        error + claim.core.of_products * (1 + growth) * terms.magnitude if claim.core.of_products else error
+    )
     underflow = 2 * n * tiny * (1 + np.minimum(growth, n))
     # The last partial sum overflows or not before it is rounded.
     earlier = np.expm1(np.maximum(n - 1, 0) * np.log1p(unit))
@@ -179,6 +192,8 @@ def summed(claim: Claim, terms: Terms) -> Interval:
     )
     sums = also(sums, np.greater(terms.unbounded, 0) | ~np.isfinite(error), between(-np.inf, np.inf))
     sums = choose(plus | minus | nan, NOTHING, sums).flagged(possible)
+    if claim.arithmetic.alignment_bits and claim.arithmetic.core_products == "phased":
+        sums = also(sums, flags != 0, ANYTHING)  # it reads infinities and NaN as numbers
     for precision in filter(None, (accumulator, product)):
         rounding = precision.rounding
         if rounding.format.specials != "ieee":

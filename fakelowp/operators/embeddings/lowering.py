@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from fakelowp.emulator.folds import program_of
 from fakelowp.emulator.steps import Steps, lowers
-from fakelowp.emulator.sums import program_of
 from fakelowp.emulator.tensors import ONE, ZERO, Tensor, apply, literal, on_host, placeholder, readable
 from fakelowp.graph.shapes import check_segments
 from fakelowp.kernels.bags import run_bags

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fakelowp.emulator.folds import fold
 from fakelowp.emulator.steps import Steps, lowers
-from fakelowp.emulator.sums import average, chain, fold
+from fakelowp.emulator.sums import average, chain
 from fakelowp.emulator.tensors import ONE, ZERO, Tensor, apply
 from fakelowp.kernels.schedules import Order
 

@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 
+from fakelowp.emulator.folds import fold
 from fakelowp.emulator.steps import Steps, lowers
-from fakelowp.emulator.sums import average, chain, fold, largest, total
+from fakelowp.emulator.sums import average, chain, largest, total
 from fakelowp.emulator.tensors import ZERO, Tensor, apply, literal
 from fakelowp.graph.shapes import axes_of, axis_of
 

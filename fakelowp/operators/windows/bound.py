@@ -38,10 +38,10 @@ from fakelowp.reference.windows import (
 def _convolved(claim: Claim, x: Interval, filters: Interval, b: Interval | None, taps: Taps) -> Interval:
     (group, count, *_), batch, length = filters.shape, x.shape[0], prod(filters.shape[2:])
     patches = x.map(partial(taps.under, fill=0)).reshape((batch, group, length, prod(taps.counts)))
-    terms = terms_of(claim, filters.reshape((group, count, length)), patches, blas_matmul, sparse=True)
-    return biased(claim, terms, b and b.reshape((group, count, 1))).reshape(
-        (batch, group * count, *taps.counts)
-    )
+    weights = filters.reshape((group, count, length)).swapaxes(1, 2)
+    terms = terms_of(claim, patches.swapaxes(2, 3), weights, blas_matmul, sparse=True)
+    y = biased(claim, terms, b and b.reshape((group, 1, count)))
+    return y.swapaxes(2, 3).reshape((batch, group * count, *taps.counts))
 
 
 @rule("Conv")

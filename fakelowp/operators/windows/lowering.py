@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fakelowp.emulator.folds import fold
 from fakelowp.emulator.steps import Steps, lowers
-from fakelowp.emulator.sums import average, dot, fold, largest, total
+from fakelowp.emulator.sums import average, dot, largest, total
 from fakelowp.emulator.tensors import ZERO, Tensor, on_host, readable
 from fakelowp.graph.windows import Windows, place_windows
 from fakelowp.kernels.buffers import aligned_empty
@@ -42,7 +43,7 @@ def _taps(x: Tensor, windows: Windows, fill: Any) -> Tensor:
 def conv(s: Steps, x: Tensor, w: Tensor, b: Tensor | None = None, *, group: int, **placement: Any) -> Tensor:
     windows = geometry.conv_windows(x.shape, w.shape, group, **placement)
     rank, filters, channels = x.ndim - 2, w.shape[0] // group, w.shape[1]
-    has_holes = s.arithmetic.padding == "skip" and not s.arithmetic.alignment_bits and x.dtype != np.float64
+    has_holes = s.arithmetic.skips_padding and x.dtype != np.float64
     has_holes = has_holes and any((*windows.before, *windows.after))
     taps = _taps(x, windows, _HOLE if has_holes else 0)
     taps = taps.reshape((x.shape[0], group, channels, *taps.shape[2:]))
@@ -52,10 +53,13 @@ def conv(s: Steps, x: Tensor, w: Tensor, b: Tensor | None = None, *, group: int,
         in_taps, in_weights = [*in_taps[1:], 2], [*spatial, 2]
     left = taps.transpose((1, 0, *spatial, *in_taps))  # group, batch, windows, terms
     right = w.reshape((group, filters, *w.shape[1:])).transpose((0, *in_weights, 1))  # group, terms, filter
+    rows = left.shape[: rank + 2]
+    if s.arithmetic.scalings:  # a tile of scales runs on from one row of windows to the next
+        left = left.reshape((*rows[:2], math.prod(rows[2:]), *left.shape[rank + 2 :]))
 
     def sums_from(start: Tensor | None) -> Tensor:
-        start = start and start.reshape((group, *(1,) * (rank + 1), filters))
-        sums = dot(s, left, right, 1, start, has_holes)
+        start = start and start.reshape((group, *(1,) * (left.ndim - rank - 2), filters))
+        sums = dot(s, left, right, 1, start, has_holes).reshape((*rows, filters))
         return sums.transpose((1, 0, rank + 2, *range(2, rank + 2))).reshape(
             (x.shape[0], w.shape[0], *windows.counts)
         )
