@@ -75,19 +75,30 @@ class Causes:
 
         `verdicts` are those on other nodes of the same cause. If all were harmful, it is not split.
         """
-        stack, trials = [group], 0 if verdicts == {True} else 2 * len(group).bit_length() + 24
+        stack, depth, found = [(group, self._experiments.errors(group))], len(group).bit_length(), 0
+        # A small group is split to the end. A large one has enough splits to reach a few nodes, worst first.
+        splits = 0 if verdicts == {True} else len(group) if len(group) <= _TRIED_ALONE else depth + 1
         while stack:
-            errors = self._experiments.errors(part := stack.pop())
-            trials -= 1
+            part, errors = stack.pop()
             if not self._harms(errors, self._broken):
                 self._measured |= dict.fromkeys(part, _Measured(errors, len(part), False))
-            elif len(part) > 1 and trials > 0:
-                stack += [part[len(part) // 2 :], part[: len(part) // 2]]
-            elif len(part) == 1 or True in verdicts:
+            elif len(part) > 1 and splits:
+                stack, splits = stack + self._halves(part, self._broken), splits - 1
+            elif len(part) == 1 or True in verdicts or (verdicts and found):
                 self._blame(part, errors)
-                verdicts = verdicts and {*verdicts, True}
+                found += 1
+                splits += depth * (found <= _FEW and verdicts != {True})
             else:
-                self._survey.notes.append("Some events do harm together, and were too many to list apart.")
+                self._measured |= dict.fromkeys(part, _Measured(errors, len(part), False))
+                self._survey.notes.append("Some events that are listed as harmless do harm together.")
+
+    def _halves(
+        self, group: Sequence[Suspect], outputs: Sequence[str]
+    ) -> list[tuple[Sequence[Suspect], Errors]]:
+        """With their errors; the worse comes last."""
+        halves = [half for half in (group[: len(group) // 2], group[len(group) // 2 :]) if half]
+        results = [(half, self._experiments.errors(half)) for half in halves]
+        return sorted(results, key=lambda each: max(each[1][name] for name in outputs))
 
     def _blame(self, group: Sequence[Suspect], errors: Errors) -> None:
         candidates = [self._experiments.diagnosis(each).candidates() for each in group]
@@ -144,7 +155,10 @@ class Causes:
         """Looks for a node that only rounds, then for a few events together. Else the error is spread."""
         if not (outputs := self._unexplained(outputs)):
             return []
-        if self._search(outputs) or self._blame_jointly(outputs):
+        has_many = sum(each.own_error >= _SEVERE for each in self._others()) > _TRIED_ALONE
+        if not (has_many and self._shared_event(outputs)) and (
+            self._search(outputs) or self._blame_jointly(outputs)
+        ):
             if not (remaining := self._unexplained(outputs)):
                 return []
             outputs = remaining
@@ -161,14 +175,10 @@ class Causes:
 
     def _search(self, outputs: Sequence[str]) -> bool:
         """Halves the other nodes, and follows the worse half first, in a limited number of trials."""
-        stack, found = [self._others()], False
-        trials = 2 * len(stack[0]).bit_length() + 16
-        while stack and trials > 0:
-            group = stack.pop()
-            halves = [half for half in (group[: len(group) // 2], group[len(group) // 2 :]) if half]
-            results = [(half, self._experiments.errors(half)) for half in halves]
-            trials -= len(halves)
-            for half, errors in sorted(results, key=lambda each: max(each[1][name] for name in outputs)):
+        stack: list[Sequence[Suspect]] = [self._others()]
+        splits, found = len(stack[0]).bit_length() + 8, False
+        while stack and (splits := splits - 1) >= 0:
+            for half, errors in self._halves(stack.pop(), outputs):
                 if self._harms(errors, outputs) and len(half) == 1:
                     self._blame(half, errors)
                     found = True
@@ -197,19 +207,24 @@ class Causes:
         self._measured |= dict.fromkeys(needed, _Measured(errors, len(needed), True))
         return True
 
+    def _shared_event(self, outputs: Sequence[str]) -> str | None:
+        """The commonest event of the other nodes, if their harm goes with it."""
+        others = self._others()
+        kinds = Counter(each.event.kind for each in others if each.event and each.event.kind in REMOVABLE)
+        mends = (
+            kind
+            for kind, _ in kinds.most_common(1)
+            if not self._harms(self._experiments.errors(others, [kind]), outputs)
+        )
+        return next(mends, None)
+
     def _spread(self, outputs: Sequence[str]) -> Finding:
         """A finding about the whole model, which names no node."""
         survey, others = self._survey, self._others()
         effect = max(survey.errors[name] for name in outputs)
         count = sum(each.own_error > 0 for each in others)
-        kind, detail = (
-            "rounding",
-            f"the error is spread over {count:,} nodes, and no one of them is the cause",
-        )
-        kinds = Counter(each.event.kind for each in others if each.event and each.event.kind in REMOVABLE)
-        for commonest, _ in kinds.most_common(1):
-            if not self._harms(self._experiments.errors(others, [commonest]), outputs):
-                kind = commonest
+        kind = self._shared_event(outputs) or "rounding"
+        detail = f"the error is spread over {count:,} nodes, and no one of them is the cause"
         if origin := next((survey.lost_at[name] for name in outputs if name in survey.lost_at), None):
             kind, detail = "nan", f"{detail}; it becomes NaN or inf at {origin}"
         own = max((each.own_error for each in others), default=0.0)

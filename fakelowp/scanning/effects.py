@@ -21,14 +21,14 @@ class Experiments:
     def __init__(self, stepper: Stepper, feeds: Tensors, truth: Truth) -> None:
         self._stepper, self._feeds, self._truth = stepper, feeds, truth
         self._live, self._position = stepper.start(feeds), 0
-        self._count = 0
+        self._done: dict[tuple[frozenset[object], ...], Errors] = {}
         self._positions = {each: at for at, node in enumerate(stepper.nodes) for each in nested([node])}
 
     def _move_to(self, position: int) -> None:
         stepper = self._stepper
         if position < self._position:
             self._live, self._position = stepper.start(self._feeds), 0
-        for node in stepper.walk(f"experiment {self._count}", self._position, position):
+        for node in stepper.walk(f"experiment {len(self._done) + 1}", self._position, position):
             stepper.advance(node, self._live, stepper.wide(node, self._live))
         self._position = position
 
@@ -48,7 +48,11 @@ class Experiments:
         """The group is in the graph's order. Its nodes round, but are spared the events in `without`."""
         if not group:
             return dict.fromkeys(self._truth.outputs, 0.0)
-        self._count += 1
+        if (key := (frozenset(group), frozenset(without))) not in self._done:
+            self._done[key] = self._errors(group, without)
+        return self._done[key]
+
+    def _errors(self, group: Sequence[Suspect], without: Collection[str]) -> Errors:
         self._move_to(self._positions[group[0].node])
         stepper, live = self._stepper, dict(self._live)
         visit = _visitor(
@@ -56,7 +60,7 @@ class Experiments:
             lambda stepper, node, live: Trial(stepper, node, live, without, watched=False).damaged(),
         )
         try:
-            for node in stepper.walk(f"experiment {self._count}", self._position):
+            for node in stepper.walk(f"experiment {len(self._done) + 1}", self._position):
                 stepper.advance(node, live, visit(stepper, node, live))
         except Error:  # the same nodes ran on true values, so it is the damage that stopped them
             return dict.fromkeys(self._truth.outputs, math.inf)

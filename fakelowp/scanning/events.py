@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from fakelowp.pages import number
+from fakelowp.profiles.formats import Format
 from fakelowp.records import Trait
 from fakelowp.scanning.codes import Codes
 from fakelowp.scanning.measures import Limits, describe_error, is_float, plain, relative_error
@@ -56,12 +58,12 @@ class Diagnosis:
         if codes := self._trial.codes:
             first = next(self._faults_of_scale(codes))
             return first if first.kind != "rounding" or codes.error >= _COARSE else None
-        if not self._format.is_narrow:
+        if not (self._format.is_narrow or self._arithmetic.activations or self._arithmetic.weights):
             return None
         if self._node.has(Trait.MOVES):  # only the elements that it picks matter
             event = next(self._overflows(), None) or self._mild_underflow()
             return event and replace(event, step="input " + ", ".join(self._given))
-        event = next(self._overflowing_inputs(), None) or next(self._overflows(), None)
+        event = next(chain(self._overflowing_inputs(), self._overflows()), None)
         if event:
             return event
         if self._trial.error > self._threshold:
@@ -108,6 +110,7 @@ class Diagnosis:
             yield from filter(None, [self._vanished_input(_FEW)])
             yield Event("rounding", RESULT, self._input_scale(), detail)
             return
+        yield from self._faults_of_operands()
         yield from filter(None, [self._vanished_input(0.5, among=self._node.inputs[:2])])
         yield from filter(None, [self._lost_epsilon("variance_plus_epsilon", self._threshold)])
         yield from filter(None, [self._stalled_step(), self._fault_of_sum()])
@@ -120,14 +123,39 @@ class Diagnosis:
         )
         return max((float(each.max(initial=0)) for each in sizes), default=0.0)
 
-    def _overflow(self, step: str, magnitude: float, verb: str = "reaches") -> Event:
-        detail = f"{verb} {number(magnitude)}, past {self._format}'s {number(self._format.largest)}"
-        return Event("overflow", step, magnitude, detail)
+    def _overflow(
+        self, step: str, magnitude: float, verb: str = "reaches", format: Format | None = None
+    ) -> Event:
+        format = format or self._format
+        return Event(
+            "overflow",
+            step,
+            magnitude,
+            f"{verb} {number(magnitude)}, past {format}'s {number(format.largest)}",
+        )
+
+    def _operands(self) -> Iterator[tuple[str, Limits]]:
+        """The factors that a product reads in a format of their own, or flushes."""
+        arithmetic = self._arithmetic
+        for side, name in enumerate(self._node.inputs[:2] if self._node.has(Trait.PRODUCT) else ()):
+            if name in self._floats and isinstance(arithmetic.operand_formats[side], Format):
+                yield name, Limits(arithmetic.for_operand(side))
 
     def _overflowing_inputs(self) -> Iterator[Event]:
-        for name, array in self._given.items():
-            if (lost := self._limits.overflows(array)).any():
-                yield self._overflow(f"input {name}", float(np.abs(array[lost]).max()), "holds")
+        for name, limits in (dict.fromkeys(self._given, self._limits) | dict(self._operands())).items():
+            if (lost := limits.overflows(array := self._floats[name])).any():
+                yield self._overflow(
+                    f"input {name}", float(np.abs(array[lost]).max()), "holds", limits.rounding.format
+                )
+
+    def _faults_of_operands(self) -> Iterator[Event]:
+        for name, limits in self._operands():
+            lost = limits.underflows(array := self._floats[name])
+            if limits.low > self._limits.low and np.count_nonzero(lost) > np.count_nonzero(array) / 2:
+                yield self._underflow(f"input {name}", array, lost, limits.rounding.format)
+        if self._arithmetic.activations or self._arithmetic.weights:
+            detail = "they are rounded to {} and {}".format(*self._arithmetic.operand_formats)
+            yield Event("rounding", "operands", self._input_scale(), detail)
 
     def _overflows(self) -> Iterator[Event]:
         for step in self._trial.steps:
@@ -136,14 +164,16 @@ class Diagnosis:
                 if lost.any():
                     yield self._overflow(step.name, float(np.abs(step.want[lost]).max()))
 
-    def _underflow(self, step: str, values: np.ndarray, lost: np.ndarray) -> Event:
+    def _underflow(
+        self, step: str, values: np.ndarray, lost: np.ndarray, format: Format | None = None
+    ) -> Event:
         magnitude, count = float(np.abs(values[lost]).max()), int(np.count_nonzero(lost))
         which = (
             number(magnitude)
             if lost.size == 1
             else f"{count:,} of {lost.size:,} values, up to {number(magnitude)},"
         )
-        detail = f"{which} become{'s' * (lost.size == 1)} 0 in {self._format}"
+        detail = f"{which} become{'s' * (lost.size == 1)} 0 in {format or self._format}"
         return Event("underflow", step, magnitude, detail, minor=count < _FEW * lost.size)
 
     def _vanished_input(self, share: float, among: Collection[str] | None = None) -> Event | None:

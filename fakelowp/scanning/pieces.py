@@ -13,7 +13,7 @@ from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.graph.plan import Plan
 from fakelowp.graph.program import PlannedProgram
 from fakelowp.profiles import Arithmetic, Profile
-from fakelowp.profiles.formats import BF16, FP16, FP32, format_of
+from fakelowp.profiles.formats import BF16, FP16, FP32, Format, format_of
 from fakelowp.records import OPERATORS, Trait
 
 
@@ -31,14 +31,17 @@ def widened(profile: Profile) -> Profile:
 
 def spared(profile: Profile, arithmetic: Arithmetic, events: Collection[str]) -> Profile:
     """The same digits with fp32's range, or the same format with sums in fp32, or both."""
-    format, accumulator = arithmetic.format, FP32 if "stall" in events else arithmetic.for_sums.format
-    names = [each.name for each in (format, accumulator)]
+    accumulator = FP32 if "stall" in events else arithmetic.for_sums.format
+    formats: dict[str, Any] = {"format": arithmetic.format, "accumulator": accumulator}
     if "overflow" in events or "underflow" in events:
-        names = [
-            f"e8m{each.mantissa_bits}" if each.is_narrow else each.name for each in (format, accumulator)
-        ]
-    plain = replace(profile, tensor_cores=())
-    return plain.with_knobs(format=names[0], accumulator=names[1], alignment_bits=0, cast="all")
+        general = {**profile.knobs, **profile.everywhere}
+        formats |= {knob: general.get(knob) for knob in ("activations", "weights")}
+        narrow = {knob: each for knob, each in formats.items() if isinstance(each, Format) and each.is_narrow}
+        formats |= {knob: f"e8m{each.mantissa_bits}" for knob, each in narrow.items()}
+    knobs = {knob: str(each) for knob, each in formats.items() if each}
+    return replace(profile, tensor_cores=()).with_knobs(
+        **knobs, alignment_bits=0, block_sum="chain", cast="all"
+    )
 
 
 class WideProgram(PlannedProgram):

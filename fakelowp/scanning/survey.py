@@ -120,7 +120,10 @@ def _record(trial: Trial, wide: Tensors, narrow: list[np.ndarray], result: Surve
     if suspect.severity > earlier.severity:
         result.suspects[node] = replace(suspect, position=earlier.position)
     error, span = max(errors[name] for name in trial.true), Span.around(map(Span.of, trial.true.values()))
-    is_narrow, peak = format.is_narrow or bool(trial.codes), _peak(trial, wide, event)
+    is_narrow, peak = (
+        format.is_narrow or bool(trial.codes or trial.arithmetic.unquantised),
+        _peak(trial, wide, event),
+    )
     figures = NodeFigures(node.name, node.op, is_narrow, error, trial.error, span, peak)
     result.nodes[node.name] = figures.merged(result.nodes.get(node.name, figures))
     if trial.is_activation:

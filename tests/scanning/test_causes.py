@@ -194,3 +194,9 @@ def test_a_fallback_may_pass_sequences_and_results_of_unknown_type():
     model.opset_import.add(domain="com.microsoft", version=1)
     assert fakelowp.run(model, [1, 300], "emulator:fp16", fallback="onnxruntime")["y"] == math.inf
     assert causes(fakelowp.scan(model, [1, 300], fallback="onnxruntime")) == [("s", "overflow")]
+
+
+def test_many_overflows_that_do_harm_only_together_are_all_listed():
+    result = scan_stack([100] * 30, tolerance=0.2)
+    assert causes(result) == [("", "overflow")]
+    assert sum(each.event == "overflow" for each in result.harmless) == 30

@@ -9,7 +9,7 @@ import fakelowp
 from fakelowp.cli import main
 from fakelowp.scanning.measures import relative_error
 from tests.caffe2.nets import net
-from tests.scanning.cases import CASES, causes, model_of
+from tests.scanning.cases import CASES, causes, model_of, normal, with_constants
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -181,3 +181,23 @@ def test_a_caffe2_net_takes_samples_of_several_sizes_and_may_overwrite_its_input
     samples = [{"X": np.float32(each)} for each in ([1, 2], [3, 4], [1, 2, 300])]
     (finding,) = fakelowp.scan(net("Sqr X -> X", outputs="X"), samples).harmful
     assert (finding.event, finding.sample) == ("overflow", 2)
+
+
+@pytest.mark.parametrize(
+    ("profile", "gain", "expected"),
+    [
+        ("h100", 1e-5, []),
+        ("mi250", 1e-5, [("input a", "underflow")]),
+        ("h100,activations=e4m3,weights=e4m3", 1000, [("input a", "overflow")]),
+        ("h100,activations=e4m3,weights=e4m3", 1e-4, [("input a", "underflow")]),
+        ("h100,activations=e4m3@tensor,weights=e4m3@tensor", 1000, []),
+        ("b200,format=bf16,activations=nvfp4,weights=nvfp4", 1, [("operands", "rounding")]),
+        ("fp32,weights=int4@32", 1, [("operands", "rounding")]),
+    ],
+)
+def test_what_a_matrix_unit_does_to_its_operands(profile, gain, expected):
+    model = with_constants(model_of("{ a = Neg(x)  y = MatMul(a, w) }"), w=normal(64, 16))
+    result = fakelowp.scan(model, normal(64) * gain, profile, tolerance=0.07)
+    assert [(each.step, each.event) for each in result.harmful] == expected
+    got = fakelowp.run(model, normal(64) * gain, f"emulator:{profile}")["y"]
+    assert result.error == pytest.approx(relative_error(got, -gain * normal(64) @ normal(64, 16)), rel=0.01)
