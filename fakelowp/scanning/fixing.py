@@ -221,12 +221,15 @@ class _Search:
 
     def __init__(self, samples: Sequence[Sample], request: Request) -> None:
         self._samples, self._request, profile = samples, request, request.profile
-        self.mixers: dict[Graph, Mixer] = {}
-        for each in samples:
-            untyped = any(type.dtype is None for type in each.graph.inputs.values())
+        self.mixers, self.truths, self.surveys = dict[Graph, Mixer](), list[Truth](), list[Survey]()
+        for index, each in enumerate(samples):
+            stepper, truth = replace(request, profile=replace(profile, rewrites=())).begin(samples, index)
+            self.truths.append(truth)
+            self.surveys.append(survey(stepper, each.feeds, truth))
             if each.graph not in self.mixers:
+                untyped = any(type.dtype is None for type in each.graph.inputs.values())
                 graph = each.graph.bound_to(each.feeds) if untyped else each.graph
-                self.mixers[each.graph] = Mixer(graph, profile.arithmetic())
+                self.mixers[each.graph] = Mixer(graph, profile.arithmetic(), stepper.dtypes)
         first, *others = self.mixers.values()
         self.nodes = {node.name: node for node in first.choices}
         if any([node.name for node in other.choices] != [*self.nodes] for other in others):
@@ -236,12 +239,6 @@ class _Search:
         }
         self._alike = first_alike(first.graph, by_weights=True)
         self._errors: dict[tuple[frozenset[str], bool], dict[int, float]] = {}
-        self.truths, self.surveys = list[Truth](), list[Survey]()
-        as_written = replace(request, profile=replace(profile, rewrites=()))
-        for index, each in enumerate(samples):
-            stepper, truth = as_written.begin(samples, index)
-            self.truths.append(truth)
-            self.surveys.append(survey(stepper, each.feeds, truth))
 
     def error(self, kept: Collection[str], samples: Sequence[int], compact: bool = False) -> float:
         errors, programs = self._errors.setdefault((frozenset(kept), compact), {}), {}

@@ -1,6 +1,6 @@
 """Writes out a choice of precisions as a graph's own types, with Casts between them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -30,16 +30,18 @@ class Mixer:
     table is a choice all the same, or one wide reader would keep the whole table wide.
     """
 
-    def __init__(self, graph: Graph, arithmetic: Arithmetic, mixed: bool | None = None) -> None:
-        """A subgraph is told whether the whole model is `mixed`."""
+    def __init__(
+        self, graph: Graph, arithmetic: Arithmetic, seen: Mapping[str, np.dtype], mixed: bool | None = None
+    ) -> None:
+        """`seen` has the types that only a run can tell. A subgraph is told whether the model is `mixed`."""
         self.graph, self._arithmetic, self.narrow = graph, arithmetic, np.dtype(arithmetic.format.dtype)
-        self._dtypes = {name: type.dtype for name, type in graph.types.items()}
+        self.dtypes = {name: seen.get(name, type.dtype) for name, type in graph.types.items()}
         self._converted: dict[tuple[str, np.dtype], np.ndarray] = {}
         narrow_types = float_formats(graph) & {FP16, BF16}
         mixed = is_mixed(graph) and bool(narrow_types) if mixed is None else mixed
         self.is_mixed_already = mixed and narrow_types == {arithmetic.format}
         self._inner = {
-            subgraph: Mixer(subgraph, arithmetic, mixed)
+            subgraph: Mixer(subgraph, arithmetic, {}, mixed)
             for node in graph.nodes
             if node.is_built_in
             for subgraph in node.subgraphs.values()
@@ -66,7 +68,7 @@ class Mixer:
             name
             for name, array in self.graph.constants.items()
             if array.dtype == FLOAT32 and array.ndim > 1 and array.size >= _LARGE
-            if relative_error(self._constant_as(name, self.narrow), array) <= ulp
+            if relative_error(self.constant_as(name, self.narrow), array) <= ulp
         }
 
     def can_be_compact(self, kept: Collection[str]) -> bool:
@@ -77,10 +79,10 @@ class Mixer:
         )
 
     def _is_convertible(self, name: str) -> bool:
-        return format_of(self._dtypes.get(name)) in _CONVERTIBLE
+        return format_of(self.dtypes.get(name)) in _CONVERTIBLE
 
     def _is_narrow(self, name: str) -> bool:
-        return self._is_convertible(name) and self._dtypes[name] != FLOAT32
+        return self._is_convertible(name) and self.dtypes[name] != FLOAT32
 
     def _makes_float(self, node: Node) -> bool:
         return self._is_convertible(node.outputs[0])
@@ -112,7 +114,7 @@ class Mixer:
                 wanted.update(node.inputs)
         return wanted
 
-    def _constant_as(self, name: str, dtype: np.dtype) -> np.ndarray:
+    def constant_as(self, name: str, dtype: np.dtype) -> np.ndarray:
         """Kept from one mix to the next."""
         if (name, dtype) not in self._converted:
             array = with_extremes_clamped(self.graph.constants[name], self._arithmetic)
@@ -125,7 +127,7 @@ class Mixer:
         graph, chosen = self.graph, set(self.choices)
         narrow_nodes = {node for node in chosen if node.name not in kept}
         stored = dict.fromkeys(self._storable if compact else (), self.narrow)
-        wanted_wide, writer = self._wanted_wide(narrow_nodes), _Writer(graph, self._constant_as, stored)
+        wanted_wide, writer = self._wanted_wide(narrow_nodes), _Writer(self, stored)
         for node in graph.nodes:
             data = self.data_of(node)
             if node in self.carriers:
@@ -163,12 +165,11 @@ def _making(node: Node, dtype: np.dtype, reads_float: bool) -> Node:
 class _Writer:
     """Collects nodes, and gives each its inputs in the type that it needs."""
 
-    def __init__(
-        self, graph: Graph, constant_as: Callable[[str, np.dtype], np.ndarray], stored: Mapping[str, np.dtype]
-    ) -> None:
+    def __init__(self, mixer: Mixer, stored: Mapping[str, np.dtype]) -> None:
         """The constants in `stored` have that type in the file, and a Cast for readers of another."""
-        self._graph, self._constant_as, self._stored = graph, constant_as, stored
-        self.dtypes = {name: type.dtype for name, type in graph.types.items()}
+        self._graph = graph = mixer.graph
+        self._constant_as, self._stored = mixer.constant_as, stored
+        self._declared, self.dtypes = mixer.dtypes, dict(mixer.dtypes)
         self._nodes: list[Node] = []
         self._constants = dict(graph.constants)
         self._taken = {*self.dtypes, *(node.name for node in graph.nodes)}
@@ -194,14 +195,13 @@ class _Writer:
 
     def add(self, node: Node, positions: Collection[int], dtype: np.dtype | None) -> None:
         """The inputs at `positions`, and the results that had their type, take `dtype`."""
-        types = self._graph.types
         inputs = tuple(
-            name and self._read(name, dtype if position in positions else types[name].dtype)
+            name and self._read(name, dtype if position in positions else self._declared[name])
             for position, name in enumerate(node.inputs)
         )
         following = [name for at, name in enumerate(node.outputs) if node.operator.result(at) != "statistic"]
         for name in filter(None, following if dtype is not None else ()):
-            declared = types[name].dtype
+            declared = self._declared[name]
             if dtype is not None and format_of(declared) and declared != dtype:
                 self.dtypes[name] = dtype
                 if name in self._graph.outputs:
@@ -212,7 +212,7 @@ class _Writer:
     def finish(self) -> Graph:
         graph = self._graph
         for name, home in self._homes.items():
-            dtype = np.dtype(graph.types[name].dtype)
+            dtype = np.dtype(self._declared[name])
             self._nodes.append(cast_node(home, name, dtype, self._fresh(name, dtype)))
         mixed = replace(graph, nodes=tuple(self._nodes), constants=self._constants, mixed=True)
         return replace(mixed.pruned(), inputs=graph.inputs)

@@ -70,7 +70,7 @@ class FindingGroup:
     def places(self) -> str:
         """The commonest modules, or else the nodes' names, with a star for each number."""
         counts = Counter(without_numbers(each.module or each.node) for each in self.findings)
-        return ", ".join(name for name, _ in counts.most_common(2)) + ", ..." * (len(counts) > 2)
+        return ", ".join(name for name, _ in counts.most_common(2)) + " and others" * (len(counts) > 2)
 
     @property
     def title(self) -> str:

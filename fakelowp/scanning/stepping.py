@@ -83,7 +83,7 @@ class Stepper:
         self._narrow = replace(profile, rewrites=()).with_knobs(cast=cast_rule(graph, profile))
         self._wide = widened(profile)
         self._compiled: dict[Hashable, _Compiled] = {}
-        self._dtypes = {name: type.dtype for name, type in graph.types.items() if type.dtype is not None}
+        self.dtypes = {name: type.dtype for name, type in graph.types.items() if type.dtype is not None}
         supports = Emulator(profile).supports
         self._foreign = {node: [node] for node in graph.nodes if not supports(node, graph)}
         self.nodes = [*self._joined()]
@@ -107,7 +107,7 @@ class Stepper:
         """
 
         def is_opaque(nodes: Collection[Node]) -> bool:
-            return any(x and x not in self._dtypes for each in nodes if not each.domain for x in each.outputs)
+            return any(x and x not in self.dtypes for each in nodes if not each.domain for x in each.outputs)
 
         if not is_opaque(self._foreign):
             yield from self.graph.nodes
@@ -125,7 +125,7 @@ class Stepper:
         if inputs and inputs <= self.constants and not node.is_custom:
             self.constants |= outputs
         if node.has(QUANTISING) or node.subgraphs or inputs & self._codes:
-            self._codes |= {name for name in outputs if name not in self._dtypes or not self._is_real(name)}
+            self._codes |= {name for name in outputs if name not in self.dtypes or not self._is_real(name)}
         if node in self._foreign or not node.has(Trait.MOVES | Trait.CASTS):
             return
         graph = self.graph
@@ -144,10 +144,10 @@ class Stepper:
             self._moves.add(node)
 
     def _format(self, name: str) -> Format | None:
-        return format_of(self._dtypes[name]) if name in self._dtypes else FP32
+        return format_of(self.dtypes[name]) if name in self.dtypes else FP32
 
     def _is_real(self, name: str) -> bool:
-        return bool(self._format(name)) and (name not in self._dtypes or self._dtypes[name].itemsize > 1)
+        return bool(self._format(name)) and (name not in self.dtypes or self.dtypes[name].itemsize > 1)
 
     def _is_unrounded(self, name: str, array: np.ndarray) -> bool:
         return name in self._codes and array.dtype.char in "fd" and not self._is_real(name)
@@ -155,7 +155,7 @@ class Stepper:
     def with_codes_rounded(self, node: Node, live: Tensors) -> Tensors:
         """The node's inputs."""
         return {
-            name: as_codes(live[name], self._dtypes[name])
+            name: as_codes(live[name], self.dtypes[name])
             if self._is_unrounded(name, live[name])
             else live[name]
             for name in filter(None, node.inputs)
@@ -305,7 +305,7 @@ class Stepper:
         arrays = self.with_codes_rounded(node, live)
         results = _call(self._compiled_for(node, arrays, self._narrow).program, node, arrays, steps)
         # What follows a fallback's own operator has types that only a run can tell.
-        self._dtypes.update({name: x.dtype for name, x in results.items() if name not in self._dtypes})
+        self.dtypes.update({name: x.dtype for name, x in results.items() if name not in self.dtypes})
         return results
 
     def run_narrow(self, feeds: Tensors) -> Tensors:
@@ -331,7 +331,7 @@ class Stepper:
     def _compile(self, node: Node, arrays: Tensors, profile: Profile) -> Program:
         graph, constants, inputs = self.graph, {}, {}
         for name, array in arrays.items():
-            declared = self._dtypes.get(name, array.dtype)
+            declared = self.dtypes.get(name, array.dtype)
             if self._is_unrounded(name, array) or (is_float(array) and not format_of(declared)):
                 declared = array.dtype
             if name in self.constants and array.dtype == declared:

@@ -298,3 +298,12 @@ def test_for_a_module_it_names_the_submodules():
     layers = [torch.nn.Tanhshrink(), torch.nn.LayerNorm(4), torch.nn.Tanh(), torch.nn.Linear(4, 2)]
     result = fakelowp.fix(torch.nn.Sequential(*layers).eval(), [np.tile(LOUD["x"], (n, 1)) for n in (2, 3)])
     assert result.modules == ["1"] and "In the modules: 1" in str(result) and result.held_out_error < 0.02
+
+
+def test_it_mends_what_follows_a_fallbacks_own_operator():
+    pytest.importorskip("onnxruntime")
+    body = "{ i = com.microsoft.Inverse(x)  s = Mul(i, i)  r = Sqrt(s)  y = Log(r) }"
+    model = model_of(body, "float[1,1] x", "float[1,1] y")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    result = fakelowp.fix(model, [[1 / 300]], fallback="onnxruntime")
+    assert result.nodes == ["s", "r"] and 0 < result.error < 1e-3
