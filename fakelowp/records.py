@@ -111,7 +111,8 @@ class Operator:
     ignores: tuple[str, ...] = ()  # attributes that ask for a precision, which the profile decides instead
     roles: tuple[Role, ...] = (Role.DATA,)
     # "data" has the type of the data; "float" is a float even so; "statistic" is float32 where the data
-    # is narrow; a number is the input whose type it has; any other is a dtype's name.
+    # is narrow; "state" has the widest type of the data, in which the node then computes; a number is the
+    # input whose type it has; any other is a dtype's name.
     results: tuple[str | int, ...] = ("data",)
     unrounded: tuple[int, ...] = ()  # the inputs that it rounds by rules of its own
     recipe: str = ""  # the knob that chooses its formula

@@ -6,9 +6,13 @@ Exports are kept under ~/.cache/fakelowp-models, so each is made once.
 import fcntl
 import os
 import shutil
+from functools import partial
+from importlib.metadata import distribution
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import onnx.version_converter
 
 from fakelowp.frontends.tensor_files import read_tensors, write_tensors
 
@@ -144,6 +148,80 @@ _MAKERS = {
 }
 NAMES = tuple(_MAKERS)
 _MAKERS["t5-small"] = _make_t5  # only `fix` is tested on it
+
+
+def _from_minilm(change):
+    """A maker of what one of ONNX Runtime's tools turns MiniLM into."""
+
+    def make(path):
+        source, feeds = real_model("minilm")
+        change(str(source), str(path), feeds)
+        return feeds
+
+    return make
+
+
+def _dynamic(source, target, feeds):
+    from onnxruntime.quantization import quantize_dynamic
+
+    # Signed weights of 8 bits saturate ONNX Runtime's sums on a CPU without VNNI.
+    quantize_dynamic(source, target, reduce_range=True)
+
+
+def _static(source, target, feeds):
+    from onnxruntime.quantization import quantize_static
+
+    reader = SimpleNamespace(get_next=partial(next, iter([feeds]), None))
+    quantize_static(source, target, reader, op_types_to_quantize=["MatMul"], reduce_range=True)
+
+
+def _four_bits(source, target, feeds):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    model = onnx.version_converter.convert_version(onnx.load(source), 21)  # the first with int4
+    quantiser = MatMulNBitsQuantizer(model, block_size=32, op_types_to_quantize=("MatMul", "Gather"))
+    quantiser.process()
+    quantiser.model.save_model_to_file(target)
+
+
+def _fused(source, target, feeds):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(source, "bert", num_heads=12, hidden_size=384, opt_level=1).save_model_to_file(target)
+
+
+def _make_piper(path):
+    from huggingface_hub import hf_hub_download
+
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    shutil.copyfile(hf_hub_download("rhasspy/piper-voices", voice), path)
+    phonemes = np.array([[1, 0, 20, 0, 59, 0, 24, 0, 27, 0, 100, 0, 2]])
+    # The first and last scales are those of its noise, which no two runtimes draw alike.
+    return {"input": phonemes, "input_lengths": np.array([phonemes.size]), "scales": np.float32([0, 1, 0])}
+
+
+def _make_silero(file, path):
+    shutil.copyfile(distribution("silero-vad").locate_file(f"silero_vad/data/{file}.onnx"), path)
+    random = np.random.default_rng(0)
+    sound = np.float32(0.3 * np.sin(np.arange(3 * 576) / 13) ** 3 + random.normal(0, 0.02, 3 * 576)).reshape(
+        3, -1
+    )
+    state = np.float32(random.normal(0, 0.1, (2, 3, 128)))
+    if "sequence" in file:
+        return {"input": sound, "h": state[:1, :1], "c": state[1:, :1]}
+    return {"input": sound, "state": state, "sr": np.array(16000)}
+
+
+_SILERO = ("silero_vad", "silero_vad_16k_op15", "silero_vad_16k_sequence")
+DEPLOYED = {
+    "minilm-dynamic": _from_minilm(_dynamic),
+    "minilm-qdq": _from_minilm(_static),
+    "minilm-4-bit": _from_minilm(_four_bits),
+    "minilm-fused": _from_minilm(_fused),
+    "piper": _make_piper,
+    **{file: partial(_make_silero, file) for file in _SILERO},
+}
+_MAKERS |= DEPLOYED
 
 
 def real_model(name):

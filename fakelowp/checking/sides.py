@@ -22,7 +22,9 @@ from fakelowp.errors import BackendFailure, Error, Unsupported
 from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.custom import is_registered
+from fakelowp.graph.nodes import nested
 from fakelowp.graph.rewrites import with_baselines
+from fakelowp.records import Trait
 
 
 @default_flags
@@ -80,6 +82,10 @@ def _require_something_to_check(plain: Graph, backend: Backend, against: Backend
     if not (plain.nodes and plain.outputs):
         raise Error(f"the graph has no {'outputs' if plain.nodes else 'nodes'}, so there is nothing to check")
     both_ours = profile_of(backend) and profile_of(against)
+    if not both_ours and (random := [node for node in nested(plain.nodes) if node.has(Trait.RANDOM)]):
+        raise Error(
+            f"{random[0]} draws at random, which no two runtimes do alike; feed its values as an input"
+        )
     if both_ours and all(node.is_custom and backend.supports(node, plain) for node in plain.nodes):
         raise Error(
             f"{plain.nodes[0]} names no baseline, so both sides would run the same kernel "

@@ -128,6 +128,8 @@ class Upgrade:
                 # As a constant, a mask's -FLT_MAX follows the knob extreme_constants.
                 fill = self._constant(node, "value", attributes["value"].reshape(()))
                 return [replace(node, op="Expand", inputs=(fill, *node.inputs), attributes={})]
+            case "HammingWindow" if opset >= 29:  # ours keep the old defaults, which runtimes have
+                attributes = {"alpha": 0.54, "beta": 0.46, **attributes}
             case "Scatter":
                 node = replace(node, op="ScatterElements")
             case "Resize" if is_first_resize and attributes.get("mode", "nearest") == "nearest":

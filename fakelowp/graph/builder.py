@@ -10,7 +10,7 @@ import numpy as np
 
 from fakelowp.graph.nodes import Node
 from fakelowp.graph.shapes import Shape
-from fakelowp.records import UNKNOWN, Operator, Trait
+from fakelowp.records import UNKNOWN, Operator
 
 # A tensor's name, a number, a constant, or a list of integers.
 Operand = str | float | np.ndarray | Sequence[int]
@@ -19,7 +19,7 @@ Ask = Callable[[str, str], Any]
 
 
 @dataclass(frozen=True, eq=False)
-class _Indexing(Node):
+class _OnHost(Node):
     own: Operator = UNKNOWN
 
     @property
@@ -33,7 +33,8 @@ class Builder:
     `step` names the output. A body is expanded again whenever something that it asked of an input changes.
     """
 
-    def __init__(self, prefix: str, node: Node, ask: Ask) -> None:
+    def __init__(self, prefix: str, node: Node, ask: Ask, is_narrow: bool = False) -> None:
+        self.is_narrow = is_narrow  # whether the node's format is
         self.node, self._prefix, self._ask, self._pinned = node, prefix, ask, ""
         self._taken: Counter[str] = Counter()
         self.nodes: list[Node] = []
@@ -51,10 +52,10 @@ class Builder:
         self.nodes.append(Node(op, names, outputs, given, pinned=self._pinned, module=self.node.module))
         return outputs
 
-    def indexing(self, function: Callable[..., np.ndarray], *inputs: str) -> str:
-        """Adds a NumPy function that does no arithmetic on floats, and gives integers or booleans."""
-        own = Operator("indexing", Trait.COMPARES, results=("int64",), exact=function)
-        self.nodes.append(_Indexing(own.name, inputs, (output := self.fresh("", own.name),), own=own))
+    def host(self, function: Callable[..., np.ndarray], *inputs: str, result: str = "int64") -> str:
+        """Adds a NumPy function, to work out indices or to call a library. Nothing around it is rounded."""
+        own = Operator("host", results=(result,), exact=function)
+        self.nodes.append(_OnHost(own.name, inputs, (output := self.fresh("", own.name),), own=own))
         return output
 
     def at(self, profile: str) -> "Builder":

@@ -152,7 +152,7 @@ def _common_types(node: Node, inputs: list[TensorType | None]) -> list[TensorTyp
 
 def _with_one_float_type(node: Node, types: dict[str, TensorType]) -> dict[str, TensorType]:
     """ONNX refuses an Add of fp16 and fp32, which the engines compute in the type of the first."""
-    if node.has(Trait.CASTS):
+    if node.has(Trait.CASTS) or "state" in node.operator.results:
         return types
     floats = [name for name in node.inputs_as(Role.DATA) if format_of(types[name].dtype)]
     return types | {name: replace(types[name], dtype=types[floats[0]].dtype) for name in floats[1:]}

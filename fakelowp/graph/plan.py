@@ -198,11 +198,16 @@ def _step(
     declared = (floats[data[0]].format if data else None) or FP32
     if typed is not None and not node.has(Trait.QUANTISES):
         declared = format_of(typed) or declared
+    first = declared
+    if "state" in operator.results:
+        declared = max([floats[at].format or first for at in data], key=lambda each: each.mantissa_bits)
     arithmetic = arithmetic_of(node, declared)
     if arithmetic.unquantised:
         arithmetic = _quantising(node, inputs, arithmetic)
     kinds = map(operator.result, range(len(node.outputs)))
-    formats = [_format_of_result(kind, declared, bool(data), floats) for kind in kinds]
+    formats = [
+        declared if kind == "state" else _format_of_result(kind, first, bool(data), floats) for kind in kinds
+    ]
     if typed is not None:
         formats[0] = format_of(typed)
     read: Iterable[int] = floats
@@ -328,7 +333,7 @@ class Bodies(dict[Any, Plan]):
             asked[names.index(name), question] = None
             return answer(names.index(name), question)
 
-        builder = Builder(node.name, node, ask)
+        builder = Builder(node.name, node, ask, self.arithmetic.format.is_narrow)
         results = builder.expand(names)
         outputs = [inner for inner, outer in zip(results, node.outputs, strict=False) if outer]
         slots = {

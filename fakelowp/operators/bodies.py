@@ -11,6 +11,7 @@ from fakelowp.errors import Unsupported, unknown
 from fakelowp.graph.builder import Builder
 from fakelowp.graph.nodes import Node, TensorType
 from fakelowp.operators.products.records import MATMUL
+from fakelowp.profiles.formats import format_of
 from fakelowp.records import Trait, record
 
 Body = Callable[..., Any]
@@ -61,6 +62,12 @@ def reshaped(b: Builder, x: str, shape: Sequence[int]) -> str:
     return b("Reshape", x, shape, allowzero=1)
 
 
+def made(b: Builder, values: np.ndarray, like: str = "") -> str:
+    """A result that is known already, in the type that the node or its input `like` gives it."""
+    dtype = b.dtype(like) if b.node.made_dtype is None else b.node.made_dtype
+    return b.constant(values.astype(np.float64 if format_of(dtype) else dtype))
+
+
 def code_of(dtype: Any) -> int:
     from onnx.helper import np_dtype_to_tensor_dtype
 
@@ -82,7 +89,7 @@ def onnx_body(b: Builder, *inputs: str, **attributes: Any) -> Sequence[str]:
     }
     outputs = tuple(name and f"result_{at}" for at, name in enumerate(b.node.outputs))
     call = node_proto(Node(b.node.op, inputs, outputs, defaults | attributes))
-    types = {name: type_proto(TensorType(b.dtype(name), (None,) * b.rank(name))) for name in inputs if name}
+    types = {name: type_proto(TensorType(b.dtype(name), b.shape(name))) for name in inputs if name}
     opset = max([*found.function_opset_versions, *found.context_dependent_function_opset_versions])
     if found.has_context_dependent_function:
         given = [types.get(name, onnx.TypeProto()).SerializeToString() for name in inputs]

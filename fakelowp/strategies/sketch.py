@@ -92,6 +92,10 @@ class Sketch:
         axis = "any" if not main else "long" if self.regime in FOR_LONG_SUMS else "main"
         return self._decide(label, range(least, most + 1), likely_sizes(least, most, axis), main)
 
+    def sizes(self, **most: int) -> list[int]:
+        """The lengths of several short axes."""
+        return [self.size(label, most=each) for label, each in most.items()]
+
     def shape(
         self, ranks: Sequence[int], main: int | None = None, empty: slice = slice(0), most: int = LONGEST
     ) -> Shape:

@@ -43,7 +43,8 @@ def test_every_operator_has_a_lowering():
 @pytest.mark.parametrize("profile", ["nnpi", "glow", "fp16", "fp32"])
 @pytest.mark.parametrize("operator", DEFAULT)
 def test_every_operator(operator, profile):
-    assert_engines_agree(operator, profile)
+    # The operators in a body are tested on their own.
+    assert_engines_agree(operator, profile, 2 if record_of(operator).body else 12)
 
 
 @pytest.mark.parametrize("profile", ["h100", "v100,accumulator=fp16", "bf16"])

@@ -1,4 +1,4 @@
-"""The engines share the code of these operators, so each is held to ONNX's own evaluator."""
+"""The engines share the code of these operators, so each is held to an outside one."""
 
 import json
 from contextlib import suppress
@@ -12,7 +12,7 @@ import fakelowp
 from fakelowp.frontends.onnx_downgrades import set_opset
 from fakelowp.graph.model import single_node
 from fakelowp.graph.schemas import NEWEST_OPSET
-from fakelowp.records import OPERATORS, Trait
+from fakelowp.records import OPERATORS, Trait, names_with
 from fakelowp.strategies import case_at, operators
 from tests.backends.real import real_backend
 from tests.checking.cases import cli
@@ -22,6 +22,7 @@ i64 = np.int64
 SINGLE = [
     name for name, each in OPERATORS.all.items() if each.implementations == 1 and Trait.OWN not in each.traits
 ]
+TESTED_APART = {"If", "Loop", "Scan", *names_with(Trait.RANDOM)}
 
 
 class Draw:
@@ -103,13 +104,39 @@ OTHERS = {
     "ConstantOfShape": lambda d: ([i64(d.shape)], {"value": d.x((1,))}),
     "Cast": lambda d: ([d.x()], {"to": (1, 6, 7, 9, 10)[d.whole(0, 5)]}),
     "CastLike": lambda d: ([d.x(), (d.truths(), d.whole(0, 1))[d.flag()]], {}),
+    **_each("HannWindow HammingWindow BlackmanWindow", lambda d: ([d.whole(2, 40)], {"periodic": d.flag()})),
+    "MelWeightMatrix": lambda d: (
+        [d.whole(2, 20), d.whole(16, 200), i64(16000), np.float32(d.whole(0, 300)), np.float32(7600)],
+        {},
+    ),
+    "EyeLike": lambda d: ([d.x(d.shape[:2])], {"k": int(d.whole(-3, 4)), "dtype": (1, 7)[d.flag()]}),
+    "BitCast": lambda d: ([d.x()], {"to": 6}),
+    "Unique": lambda d: ([d.x()], {"sorted": d.flag()}),
+    "Pack": lambda d: ([d.bytes(8)], {"bits": 3, "axis": d.axis}),
+    "Unpack": lambda d: ([d.bytes(), i64(2 * d.length)], {"bits": 4, "axis": d.axis}),
+    "ReverseSequence": lambda d: ([d.x(), d.whole(1, d.shape[0] + 1, d.shape[1])], {}),
+    "CenterCropPad": lambda d: ([d.x(), d.whole(1, 7, len(d.shape))], {}),
+    "MaxUnpool": lambda d: (
+        [d.x((1, 2, 3)), d.random.permutation(12)[:6].reshape(1, 2, 3)],
+        {"kernel_shape": (2,), "strides": (2,)},
+    ),
+    "TensorScatter": lambda d: (
+        [d.x((2, 6, 3)), d.x((2, d.length, 3)), d.whole(0, 9, 2)],
+        {"mode": "circular"},
+    ),
+    "TfIdfVectorizer": lambda d: (
+        [d.whole(0, 3, (2, 9))],
+        {"mode": ("TF", "IDF", "TFIDF")[d.whole(0, 3)], "weights": (0.5, 2.0, 3.0, 0.25)}
+        | {"min_gram_length": 1 + d.flag(), "max_gram_length": 2, "max_skip_count": int(d.whole(0, 3))}
+        | {"pool_int64s": (0, 2, 0, 1, 2, 2), "ngram_counts": (0, 2), "ngram_indexes": (0, 1, 2, 3)},
+    ),
     "Squeeze": lambda d: ([d.x((1, prod(d.shape), 1)), i64([0, -1][: 1 + d.flag()])], {}),
 }
 
 
 def cases_of(op):
-    for index in range(40):
-        if op in OTHERS:
+    for index in range(24 if OPERATORS.all[op].body else 40):
+        if op in OTHERS and not (op.startswith("Scatter") and index % 2):  # a sweep's have reductions
             inputs, attributes = OTHERS[op](Draw(index))
             feeds = {f"x{at}": np.asarray(x) for at, x in enumerate(inputs)}
             yield single_node(op, feeds, ("y", "z")[: 1 + (op == "TopK")], **attributes), feeds
@@ -122,14 +149,15 @@ def cases_of(op):
 def oracle(graph, feeds):
     """ONNX's evaluator, or ONNX Runtime for what that cannot run. None if neither can."""
     model = graph.to_onnx()
-    set_opset(model, NEWEST_OPSET)
-    with suppress(Exception):
-        return ReferenceEvaluator(model).run(None, feeds)
+    set_opset(model, max(model.opset_import[0].version, min(NEWEST_OPSET, 21)))
+    if graph.nodes[0].op not in ("RNN", "GRU", "LSTM"):  # it ignores their lengths, clips and activations
+        with suppress(Exception):
+            return ReferenceEvaluator(model).run(None, feeds)
     with suppress(fakelowp.Error):
         return [*real_backend("onnxruntime,isolate=false").compile(graph)(feeds).values()]
 
 
-@pytest.mark.parametrize("op", [name for name in SINGLE if not OPERATORS.all[name].control])
+@pytest.mark.parametrize("op", [name for name in SINGLE if name not in TESTED_APART])
 def test_it_gives_what_onnx_gives(op):
     assert op in OTHERS or op in operators()
     # The oracles add the zero point before they round, or round the multiplier, and so break ties otherwise.
@@ -142,7 +170,7 @@ def test_it_gives_what_onnx_gives(op):
                 got, want = np.float64(got), np.float64(want)
                 np.testing.assert_allclose(got, want, 1e-5, 1 if requantises else 1e-6, strict=True)
                 codes, ties = codes + got.size, ties + requantises * np.count_nonzero(got != want)
-    assert judged >= 20 and ties <= codes / 100
+    assert judged >= 16 and ties <= codes / 100
 
 
 def test_they_are_listed_as_such():

@@ -9,6 +9,7 @@ from hypothesis.extra.numpy import array_shapes
 
 import fakelowp
 from fakelowp.frontends.caffe2.operators.fakes import FAKES
+from fakelowp.graph.inference import static_shape
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.profiles import REWRITES, load_profile
 from fakelowp.records import Trait, names_with
@@ -42,7 +43,7 @@ def test_cases_are_valid_and_contain_their_operator(operator):
         case = case_at(operator, 5, index, dtype=[None, "fp16"][index % 2])
         outputs = fakelowp.run(case.graph, case.feeds, "reference:nnpi")
         for name, array in outputs.items():
-            assert case.graph.types[name].shape in (array.shape, None), case
+            assert static_shape(case.graph.types[name]) in (array.shape, None), case
         assert operator not in names_with(Trait.COMPUTES) or operator in {
             node.full_op for node in case.graph.nodes
         }

@@ -83,6 +83,7 @@ class IntervalEngine(Engine[Any]):
         }
         self._found: dict[str, Value] = {}
         self._producers: dict[str, Node] = {}
+        self._in_body = False
         # An exact run checks the graph, and gives the shapes of results about which nothing is known.
         self._types: dict[str, tuple[np.dtype, tuple[int, ...]]] = {}
         self.exact = Exact().compile(graph)(
@@ -113,6 +114,7 @@ class IntervalEngine(Engine[Any]):
         merges = any(
             self._producers[name].has(Trait.FOLDS) and self._graph.uses[name] == 1 for name in computed
         )
+        merges |= self._in_body and not node.pinned  # a kernel has its own arrangement of those steps
         return replace(claim, follows=bool(computed), merges=merges)
 
     def load(self, array: Array, constant: bool) -> Value:
@@ -169,7 +171,8 @@ class IntervalEngine(Engine[Any]):
         if node.has(Trait.CASTS):
             return [self._cast(step, inputs[0])]
         if step.regions or step.computes:
-            results = self.run_regions(step, inputs, None) if step.regions else _by_rule(step, claim, inputs)
+            has_rule = step.operator.name in rule.all
+            results = _by_rule(step, claim, inputs) if has_rule else self._by_body(step, inputs)
             if results and step.arithmetic.table:
                 results = [hull(as_interval(results[0]), table_range(step.arithmetic.table, inputs[0]))]
         else:
@@ -186,6 +189,16 @@ class IntervalEngine(Engine[Any]):
                 value = replace(claim.result.storing(x := as_interval(value)), admits=x.admits)
             stored.append(value)
         return stored
+
+    def _by_body(self, step: Step, inputs: Sequence[Any]) -> Sequence[Value] | None:
+        """None if the body needs a value that is uncertain."""
+        outer, self._in_body = self._in_body, True
+        try:
+            return self.run_regions(step, inputs, None)
+        except Unsupported:
+            return None
+        finally:
+            self._in_body = outer
 
     def _cast(self, step: Step, value: Value) -> Value:
         if step.writes:

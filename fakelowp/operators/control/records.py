@@ -10,7 +10,7 @@ import numpy as np
 from fakelowp.errors import Error
 from fakelowp.graph import Graph, TensorType
 from fakelowp.graph.execution import Engine
-from fakelowp.graph.shapes import checked_shape
+from fakelowp.graph.shapes import Shape, checked_shape
 from fakelowp.records import Role, Trait, record
 
 MOST_TRIPS = 100_000
@@ -32,9 +32,16 @@ def _stacked(engine: Engine[Any], rows: Sequence[Any], axis: int, body: Graph, o
     if rows:
         checked_shape((len(rows), *rows[0].shape))
         return engine.moved(lambda *arrays: np.stack(arrays, axis), *rows)
-    type = body.types.get(output, TensorType())
+    type = body.types[output]
     shape = [size if isinstance(size, int) else 0 for size in type.shape or ()]
     return engine.load(np.moveaxis(np.zeros((0, *shape), type.dtype), 0, axis), constant=False)
+
+
+def _with_shapes(body: Graph, shapes: Sequence[Shape]) -> Graph:
+    """If it makes no trip, only inference can tell the shapes of its results."""
+    return body.bound_to(
+        {name: TensorType(None, each) for name, each in zip(body.inputs, shapes, strict=True)}
+    )
 
 
 def _loop(
@@ -52,6 +59,7 @@ def _loop(
         going, *results = map(engine.share, subgraphs["body"](number, going, *carried, *rest[size:]))
         carried = results[:size]
         gathered.append(results[size:])
+    body = _with_shapes(body, [(), (), *(x.shape for x in rest)])
     names = enumerate(body.outputs[1 + size :])
     return carried + [_stacked(engine, [row[at] for row in gathered], 0, body, name) for at, name in names]
 
@@ -86,6 +94,9 @@ def _scan(
         results = [*map(engine.share, subgraphs["body"](*carried, *rows, *inputs[end:]))]
         carried = results[:size]
         gathered.append(results[size:])
+    shapes = [x.shape for x in inputs]
+    shapes[size:end] = [tuple(np.delete(x.shape, axis).tolist()) for x, (axis, _) in scanned]
+    body = _with_shapes(body, shapes)
     outputs = enumerate(zip(body.outputs[size:], ways("output", len(body.outputs) - size), strict=True))
     return carried + [
         _stacked(engine, [row[at] for row in gathered][:: -1 if back else 1], axis, body, name)

@@ -1,13 +1,16 @@
 """Records of the operators whose results are exact once their floats are rounded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from fakelowp.errors import Error, Unsupported
-from fakelowp.graph.shapes import check_broadcast
+from fakelowp.graph.builder import Builder
+from fakelowp.graph.shapes import check_broadcast, checked_shape
+from fakelowp.operators.bodies import chosen, composite
 from fakelowp.records import Role, Trait, record
 
 
@@ -35,6 +38,41 @@ def top_k(
         order = np.argsort(x, axis, kind="stable")
     indices = np.take(order, np.arange(count), axis).astype(np.int64)
     return np.take_along_axis(x, indices, axis), indices
+
+
+def unique(x: np.ndarray, axis: int | None = None, sorted: int = 1) -> tuple[np.ndarray, ...]:
+    rows = x.ravel() if axis is None else x
+    comparable = rows if rows.dtype.isbuiltin == 1 else rows.astype(np.float32)
+    _, first, inverse, counts = np.unique(comparable, True, True, True, axis)
+    order = np.arange(first.size) if sorted else np.argsort(first)
+    return np.take(rows, first[order], axis), first[order], np.argsort(order)[inverse.ravel()], counts[order]
+
+
+def count_ngrams(x: np.ndarray, pool_int64s: Sequence[int], **how: Any) -> np.ndarray:
+    """TfIdfVectorizer's term frequencies."""
+    grams = [
+        tuple(pool_int64s[at : at + size])
+        for size, (start, end) in enumerate(pairwise([*how["ngram_counts"], len(pool_int64s)]), 1)
+        for at in range(start, end, size)
+    ]
+    columns = dict(zip(grams, how["ngram_indexes"], strict=True))
+    counts = np.zeros(checked_shape((*x.shape[:-1], max(columns.values()) + 1)), np.int64)
+    for row, found in zip(np.atleast_2d(x).tolist(), np.atleast_2d(counts), strict=True):
+        for size in range(how["min_gram_length"], min(how["max_gram_length"], len(row)) + 1):
+            for stride in range(1, 2 + (size > 1) * min(how["max_skip_count"], len(row))):
+                for gram in zip(*(row[at * stride :] for at in range(size)), strict=False):
+                    if gram in columns:
+                        found[columns[gram]] += 1
+    return counts
+
+
+@composite("TfIdfVectorizer", Trait.NONE, results=("float",))
+def _vectorise(b: Builder, x: str, *, mode: str, weights: Sequence[float] = (), **how: Any) -> str:
+    counts = b("Cast", b.host(partial(count_ngrams, **how), x), to=1)
+    terms = (
+        b("Min", counts, 1) if chosen("mode", mode, {"TF": False, "IDF": True, "TFIDF": False}) else counts
+    )
+    return b("Mul", terms, np.array(weights, np.float32)) if weights and mode != "TF" else terms
 
 
 def modulo(a: np.ndarray, b: np.ndarray, fmod: int = 0) -> np.ndarray:
@@ -67,6 +105,7 @@ for _name, _find in (("ArgMax", np.argmax), ("ArgMin", np.argmin)):
     record(_name, Trait.COMPARES, results=("int64",), exact=partial(arg_extreme, _find))
 record("TopK", Trait.COMPARES, roles=(Role.DATA, Role.INDEX), results=("data", "int64"), exact=top_k)
 record("NonZero", Trait.COMPARES, results=("int64",), exact=lambda x: np.argwhere(x != 0).T.astype(np.int64))
+record("Unique", Trait.COMPARES, results=("data", "int64"), exact=unique)
 record("Mod", Trait.COMPARES, check=check_broadcast, exact=modulo)
 
 _BITS: dict[str, Any] = {

@@ -82,6 +82,14 @@ def _gather(s: Sketch, x: Drawn) -> Drawn:
     return s.add("Gather", [x, indices], _resized(x.shape, axis, count), axis=axis)
 
 
+def _scatter(op: str, s: Sketch) -> Drawn:
+    x, count = s.data("x", s.shape((1, 2, 3), most=9)), s.size("updates", most=33)
+    shape = (count, *x.shape[1:])
+    indices = s.integers("indices", (count, 1) if op == "ScatterND" else shape, 2 * x.shape[0]) - x.shape[0]
+    inputs = [x, s.weight("indices", indices), s.parameter("updates", shape)]
+    return s.add(op, inputs, x.shape, reduction=s.pick("reduction", ("add", "add", "mul", "max", "min")))
+
+
 def _pad(s: Sketch, x: Drawn) -> Drawn:
     axis, mode = s.axis(x), s.pick("mode", (None, None, "edge", "reflect"))
     widths = range(min(x.shape[axis], 3) if mode == "reflect" else 3)
@@ -150,6 +158,7 @@ cases.update(
         "Trilu": Layer(_triangle, _RANKS[1:], most=65),
         "Squeeze": _squeeze,
         "Cast": _cast,
+        **{op: partial(_scatter, op) for op in ("ScatterElements", "ScatterND")},
         **{op: partial(_position_of, op) for op in ("ArgMax", "ArgMin")},
         "Tile": Layer(_tile, _RANKS),
         **{op: Layer(apply, _RANKS[:-1]) for op, apply in (("Expand", _expand), ("Unsqueeze", _unsqueeze))},

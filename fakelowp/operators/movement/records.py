@@ -10,7 +10,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fakelowp.errors import Error, Unsupported, unknown
+from fakelowp.graph.builder import Builder
 from fakelowp.graph.shapes import check_broadcast, checked_shape
+from fakelowp.operators.bodies import chosen, code_of, part, reshaped
+from fakelowp.profiles.formats import format_of
 from fakelowp.records import Operator, Role, Trait, record
 
 _PAD_MODES = ("constant", "reflect", "edge", "wrap")
@@ -160,6 +163,81 @@ def scatter_nd(
     return _scattered(x, _by_rows(indices), updates)
 
 
+def _reduced_into(b: Builder, x: str, indices: str, updates: str, *, reduction: str, axis: int | None) -> str:
+    """A scatter's reduction. Each round applies the next update of every place that still has one."""
+    op = chosen(
+        "reduction", reduction, {"add": "Add", "mean": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+    )
+    shape, given = b.shape(x), b.value(indices)
+    numbers = np.arange(math.prod(lead := shape[: given.shape[-1]] if axis is None else shape)).reshape(lead)
+    places = numbers[_by_rows(given) if axis is None else _along_axis(numbers, given, axis)].ravel()
+    width, order = math.prod(shape[len(lead) :]), np.argsort(places, kind="stable")
+    rows, updates = reshaped(b, x, (numbers.size, width)), reshaped(b, updates, (places.size, width))
+    found = np.array(np.unique(places[order], return_index=True, return_counts=True))
+    targets, starts, counts = found[:, np.argsort(-found[2], kind="stable")]
+    total, live, finished = b("Gather", rows, targets), len(targets), list[str]()
+    averages_integers = reduction == "mean" and not format_of(b.dtype(x))
+    total = b("Cast", total, to=code_of(np.int64)) if averages_integers else total
+    for turn in range(counts.max(initial=0)):
+        if counts[live - 1] == turn:
+            live = int(np.searchsorted(-counts, -turn))
+            finished.append(part(b, total, 0, live))
+            total = part(b, total, 0, 0, live)
+        total = b(op, total, b("Gather", updates, order[starts[:live] + turn]), step="total")
+    total, terms = b("Concat", total, *finished[::-1], axis=0), counts[:, None] + 1
+    if averages_integers:  # rounding down
+        total = b("Cast", b("Div", b("Sub", total, b("Mod", total, terms)), terms), to=code_of(b.dtype(x)))
+    elif reduction == "mean":
+        total = b("Div", total, terms.astype(np.float64))
+    return reshaped(b, b("ScatterND", rows, targets[:, None], total), shape)
+
+
+def tensor_scatter(
+    cache: np.ndarray,
+    update: np.ndarray,
+    starts: np.ndarray | None = None,
+    axis: int = -2,
+    mode: str = "linear",
+) -> np.ndarray:
+    wraps = chosen("mode", mode, {"linear": False, "circular": True})
+    result = cache.astype(np.result_type(cache, update))
+    rows, new = np.moveaxis(result, axis, 1), np.moveaxis(update, axis, 1)
+    places = np.arange(new.shape[1]) + (0 if starts is None else starts[:, None])
+    rows[np.arange(len(rows))[:, None], places % rows.shape[1] if wraps else places] = new
+    return result
+
+
+def reverse_sequence(
+    x: np.ndarray, lengths: np.ndarray, batch_axis: int = 1, time_axis: int = 0
+) -> np.ndarray:
+    rows = np.moveaxis(x, (batch_axis, time_axis), (0, 1))
+    times, ends = np.arange(rows.shape[1]), lengths[:, None]
+    turned = rows[np.arange(len(rows))[:, None], np.where(times < ends, ends - 1 - times, times)]
+    return np.moveaxis(turned, (0, 1), (batch_axis, time_axis))
+
+
+def centre_crop_pad(x: np.ndarray, shape: np.ndarray, axes: Sequence[int] | None = None) -> np.ndarray:
+    changed = np.array(range(x.ndim) if axes is None else axes, np.int64)
+    more = shape - np.take(x.shape, changed)
+    before = np.sign(more) * (np.abs(more) // 2)
+    return pad(x, np.concatenate([before, more - before]), None, changed)
+
+
+def max_unpool(
+    x: np.ndarray,
+    indices: np.ndarray,
+    shape: np.ndarray | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    **window: Any,
+) -> np.ndarray:
+    pads = np.reshape(window.get("pads", [0, 0] * len(kernel_shape)), (2, -1)).sum(axis=0)
+    sizes = np.multiply(np.subtract(x.shape[2:], 1), window.get("strides", 1)) + kernel_shape - pads
+    result = np.zeros(checked_shape((*x.shape[:2], *sizes) if shape is None else shape), x.dtype)
+    result.reshape(-1)[indices] = x
+    return result
+
+
 def trilu(x: np.ndarray, k: np.ndarray | None = None, upper: int = 1) -> np.ndarray:
     rows, columns = x.shape[-2:]
     diagonal = 0 if k is None else min(max(int(k.item()), -rows), columns)
@@ -272,14 +350,28 @@ _move("GatherND", gather_nd)
 _move("Compress", lambda x, condition, axis=None: np.compress(condition, x, axis))
 _move("Where", np.where, roles=(INDEX, DATA), check=check_broadcast)
 _move("Trilu", trilu)
-for _name, _scatter in (("ScatterElements", scatter_elements), ("ScatterND", scatter_nd)):
+_move("ReverseSequence", reverse_sequence)
+_move("CenterCropPad", centre_crop_pad)
+_move("MaxUnpool", max_unpool)
+_move("TensorScatter", tensor_scatter, roles=(DATA, DATA, INDEX))
+
+
+def _scatter(name: str, exact: Callable[..., Any], axis: int | None) -> None:
+    """With a reduction it computes, and is no move."""
+    roles = DATA, INDEX, DATA
+    reducing = Operator(
+        name, Trait.COMPUTES, {"axis": axis}, roles=roles, since={"mean": 29}, body=_reduced_into
+    )
     _move(
-        _name,
-        _scatter,
-        roles=(DATA, INDEX, DATA),
-        takes=lambda *_, reduction="none", **__: reduction == "none",
+        name,
+        exact,
+        roles=roles,
+        variant=lambda reduction="none", **_: None if reduction == "none" else reducing,
     )
 
+
+_scatter("ScatterElements", scatter_elements, 0)
+_scatter("ScatterND", scatter_nd, None)
 _move("Pad", pad, roles=(DATA, INDEX, DATA, INDEX), since={"wrap": 19})
 _move("Range", range_, Trait.FLOAT_SHAPE | Trait.STAYS_WIDE, roles=(DATA,))
 _move("OneHot", one_hot, Trait.STAYS_WIDE, roles=(INDEX, INDEX, DATA))

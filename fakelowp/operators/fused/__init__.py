@@ -1,0 +1,1 @@
+"""ONNX Runtime's own operators, which its optimiser and its quantisers write."""

@@ -1,0 +1,48 @@
+"""Cases of the recurrent layers."""
+
+from functools import partial
+
+import numpy as np
+
+from fakelowp.strategies.sketch import Drawn, Sketch, cases
+
+
+def _layer(op: str, gates: int, s: Sketch) -> None:
+    times, batch, width, size = s.sizes(times=3, batch=3, width=17, size=9)
+    direction = s.pick("direction", (None, None, None, "reverse", "bidirectional"))
+    ways = 1 + (direction == "bidirectional")
+
+    def maybe(label: str, *shape: int) -> Drawn | None:
+        return s.parameter(label, (ways, *shape)) if s.rarely(f"has {label}") else None
+
+    inputs = [
+        s.data("x", (times, batch, width)),
+        s.parameter("w", (ways, gates * size, width), 0.25),
+        s.parameter("r", (ways, gates * size, size), 0.25),
+        maybe("b", 2 * gates * size),
+        s.feed("lengths", s.integers("lengths", (batch,), times, np.int32) + 1)
+        if s.rarely("ragged", 4)
+        else None,
+        maybe("h", batch, size),
+    ]
+    own = s.attributes(linear_before_reset=(None, 1)) if op == "GRU" else {}
+    if op == "LSTM":
+        inputs += [maybe("c", batch, size), maybe("peepholes", 3 * size)]
+        own = s.attributes(input_forget=(None, None, None, 1))
+    if s.rarely("other activations", 5):
+        names = ("HardSigmoid", "Softsign", "Relu")[: max(gates - 1, 1)] * ways
+        own |= {"activations": names, "activation_alpha": (0.25,) * ways, "activation_beta": (0.5,) * ways}
+    last, clip = ("h", "c")[: 1 + (op == "LSTM")], s.pick("clip", (None, None, None, 1.0))
+    s.add(
+        op,
+        inputs,
+        (times, ways, batch, size),
+        also=last,
+        hidden_size=size,
+        direction=direction,
+        clip=clip,
+        **own,
+    )
+
+
+cases.update({op: partial(_layer, op, gates) for op, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4))})
