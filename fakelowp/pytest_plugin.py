@@ -34,6 +34,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # Caffe2's own conftest.py imports caffe2
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if early_config.known_args_namespace.fakelowp_caffe2:
+        from fakelowp import caffe2
+
+        _or_usage_error(caffe2.install)
+
+
 @pytest.hookimpl(tryfirst=True)  # before Hypothesis's plug-in looks its profile up
 def pytest_configure(config: pytest.Config) -> None:
     if (name := config.getoption("--hypothesis-profile", None)) in _HYPOTHESIS_SETTINGS:
@@ -44,10 +52,6 @@ def pytest_configure(config: pytest.Config) -> None:
         patch = pytest.MonkeyPatch()
         patch.setenv("FAKELOWP_BACKEND", _or_usage_error(_checked_backend, backend))
         config.add_cleanup(patch.undo)
-    if config.getoption("--fakelowp-caffe2"):
-        from fakelowp import caffe2
-
-        _or_usage_error(caffe2.install)
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:

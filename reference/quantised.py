@@ -1,11 +1,15 @@
 """The int8 operators. Scales stay in fp32, and zero points are integers."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fakelowp.errors import Error
+from fakelowp.profiles import Arithmetic
+from fakelowp.profiles.formats import FP64
 from fakelowp.reference.activations import swish
+from fakelowp.reference.convolution import conv
 from fakelowp.reference.normalisation import layer_norm
 from fakelowp.reference.rounding import Array, away
 from fakelowp.reference.unit import Unit, operator
@@ -82,8 +86,18 @@ def layer_norm_quantise(
     return saturated(away(unit.fused(y, unit.unclipped(1 / S), unit.wide(P)))), *statistics
 
 
-@operator("Int8FC")
-def int8_fc(
+@operator("Int8Add")
+def int8_add(unit: Unit, *inputs: Array) -> Array:
+    """Each ratio of scales is rounded to a multiple of the 22nd bit of the larger."""
+    (s_a, z_a), (s_b, z_b), (S, P) = (_scalars(unit, *inputs[at : at + 2]) for at in (1, 4, 6))
+    shift = 22 - np.frexp(max(s_a / S, s_b / S))[1]
+    m_a, m_b = np.rint(np.ldexp(np.float64([s_a / S, s_b / S]), shift))
+    acc = m_a * (inputs[0].astype(np.int64) - z_a) + m_b * (inputs[3].astype(np.int64) - z_b)
+    return saturated(away(np.ldexp(acc, -shift)) + P)
+
+
+@operator("Int8FC", "Int8Conv")
+def int8_product(
     unit: Unit,
     x: Array,
     x_scale: Array,
@@ -98,13 +112,16 @@ def int8_fc(
     b_zero: Array | None = None,
     *,
     engine: str,
+    **placement: Any,
 ) -> Array:
     (s_x, z_x), (s_w, z_w) = _scalars(unit, x_scale, x_zero), _scalars(unit, w_scale, w_zero)
     (S, P), t, recipe = _scalars(unit, y_scale, y_zero), s_x * s_w, unit.arithmetic.int8
 
     # Float64 holds these integer sums exactly, so the order in which BLAS adds cannot matter.
     left, right = (x.astype(np.int64) - z_x).astype(np.float64), (w.astype(np.int64) - z_w).astype(np.float64)
-    acc = (left @ right.T).astype(np.int64)
+    exact = replace(unit, arithmetic=Arithmetic(format=FP64))
+    acc = (conv(exact, left, right, **placement) if placement else left @ right.T).astype(np.int64)
+    b = b.reshape(-1, *[1] * (x.ndim - 2)) if placement and b is not None else b
     if b is not None and b.dtype.kind not in "iu":
         b = unit.input(b, 8) if recipe == "glow" else unit.wide(b)
         acc += as_int32(np.rint(b / t if recipe.startswith("glow") else b * (1 / t)))

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
 
+from fakelowp.caffe2.running import TrainingSkipped
 from fakelowp.caffe2.workspace import GlobalInit
 from fakelowp.errors import Error, unknown
 from fakelowp.frontends.caffe2.arguments import make_operator
 from fakelowp.frontends.caffe2.blobs import DATA_TYPES
-from fakelowp.frontends.caffe2.operators import known_types
+from fakelowp.frontends.caffe2.operators import Training, known_types, unknown_operator
 from fakelowp.frontends.caffe2.reading import as_net
 from fakelowp.frontends.caffe2.schema import MESSAGES, NetDef, OperatorDef, TensorProto
 
@@ -25,6 +26,7 @@ __all__ = [
     "DeviceOption",
     "DeviceScope",
     "GlobalInit",
+    "IsGPUDeviceType",
     "IsOperator",
     "NameScope",
     "Net",
@@ -69,6 +71,10 @@ def DeviceOption(device_type: int, device_id: int = 0, random_seed: int | None =
 
 def ScopedName(name: str) -> str:
     return _name_scope.get() + name
+
+
+def IsGPUDeviceType(device_type: int) -> bool:
+    return device_type in (1, 6)  # CUDA and HIP
 
 
 def IsOperator(op_type: str) -> bool:
@@ -180,7 +186,7 @@ class Net:
             _net_names[base] += 1
         _net_names[name] += 1
         self._net.name = name
-        self._numbers = count()
+        self._numbers, self._reserved = count(), set[str]()
 
     def __str__(self) -> str:
         return self.Name()
@@ -240,14 +246,27 @@ class Net:
             raise unknown("blob", str(blob), defined, f"the net {self.Name()!r}")
         return BlobReference(blob, self)
 
-    def NextName(self, prefix: str | None = None) -> str:
-        while True:
-            name = f"{self.Name()}/{prefix or 'blob'}_{next(self._numbers)}"
-            if not self.BlobIsDefined(ScopedName(name)):
-                return name
+    def NextName(self, prefix: str | None = None, output_id: int | None = None) -> str:
+        if not prefix:
+            return f"{self.Name()}_blob_{next(self._numbers)}"
+        base, end = f"{self.Name()}/{prefix}", "" if output_id is None else f":{output_id}"
+        names = chain([base + end], (f"{base}_{number}{end}" for number in count(2)))
+        return next(name for name in names if not self.BlobIsDefined(ScopedName(name)))
+
+    def NextBlob(self, prefix: str = "unnamed") -> BlobReference:
+        names = chain([prefix], (f"{prefix}_auto_{number}" for number in count()))
+        self._reserved.add(
+            name := next(
+                each for each in names if each not in self._reserved and not self.BlobIsDefined(each)
+            )
+        )
+        return BlobReference(name, self)
 
     def NextScopedBlob(self, prefix: str = "unnamed") -> BlobReference:
-        return ScopedBlobReference(self.NextName(prefix), self)
+        return self.NextBlob(ScopedName(prefix))
+
+    def AddGradientOperators(self, *arguments: Any, **options: Any) -> None:
+        raise TrainingSkipped("fakelowp's Caffe2 API is for inference, so it adds no gradient operators")
 
     def Const(self, array: Any, blob_out: Any = None, dtype: Any = None) -> BlobReference:
         values = np.array(array, dtype)
@@ -256,14 +275,15 @@ class Net:
         if values.dtype not in DATA_TYPES:
             raise Error(f"a constant cannot have the type {values.dtype}")
         return self.GivenTensorFill(
-            [], blob_out, shape=values.shape, values=values, dtype=DATA_TYPES[values.dtype]
+            [], blob_out or 1, shape=values.shape, values=values, dtype=DATA_TYPES[values.dtype]
         )
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         if op_type.startswith("_"):
             raise AttributeError(op_type)
         if not IsOperator(op_type):
-            raise _UnknownOperator(*unknown("Caffe2 operator", op_type, known_types()).args)
+            error = unknown_operator(op_type)
+            raise (TrainingSkipped if isinstance(error, Training) else _UnknownOperator)(*error.args)
         return partial(self._add, op_type)
 
     def _add(self, op_type: str, inputs: Any, outputs: Any = None, **arguments: Any) -> Any:
@@ -271,7 +291,7 @@ class Net:
         reads = _references(inputs)
         self.AddExternalInput(*dict.fromkeys(blob for blob in reads if not self.BlobIsDefined(blob)))
         if outputs is None or isinstance(outputs, int):
-            outputs = [self.NextName(op_type) for _ in range(1 if outputs is None else outputs)]
+            outputs = [self.NextName(op_type, at) for at in ([None] if outputs is None else range(outputs))]
         writes = _references(outputs, self)
         self._net.op.append(CreateOperator(op_type, reads, writes, **arguments))
         return _one_or_tuple(writes)

@@ -1,10 +1,11 @@
 """Makes `import caffe2...` find our modules."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 import numpy as np
@@ -22,6 +23,13 @@ _MODULES = {
     "caffe2.python.utils": "utils",
     "caffe2.python.fakefp16_transform_lib": "transform",
     "caffe2.python.hypothesis_test_util": "test_cases",
+    "caffe2.python.hip_test_util": "test_cases",
+    "caffe2.python.test_util": "test_cases",
+    "caffe2.python._import_c_extension": None,
+    "caffe2.python.brew": "brew",
+    "caffe2.python.model_helper": "model_helper",
+    "caffe2.python.modeling": None,
+    "caffe2.python.modeling.initializers": "model_helper",
     "caffe2.python.fakelowp": None,
     "caffe2.python.fakelowp.init_shared_libs": None,
     "caffe2.python.fakelowp.test_utils": "test_utils",
@@ -48,7 +56,16 @@ _OLD_NUMPY_NAMES = {
 
 class _Importer(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=not _MODULES[name]) if name in _MODULES else None
+        if name in _MODULES:
+            return ModuleSpec(name, self, is_package=not _MODULES[name])
+        # In a checkout of Caffe2, the tests are themselves modules of the package that we replace.
+        parents = name.split(".")[:-1]
+        is_inside = ".".join(parents) in _MODULES
+        return (
+            PathFinder.find_spec(name, [os.path.join(root, *parents) for root in sys.path])
+            if is_inside
+            else None
+        )
 
     def exec_module(self, module: ModuleType) -> None:
         if ours := _MODULES[module.__name__]:

@@ -4,22 +4,29 @@ Plain operators run on the reference in their declared types, fake ones on the r
 Onnxifi operators on the backend that FAKELOWP_BACKEND names.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from fakelowp.caffe2.running import EnforceError, Workspace, enforcing
-from fakelowp.errors import Error, unknown
+from fakelowp.errors import Error, Unsupported, unknown
 from fakelowp.float_flags import default_flags
 from fakelowp.frontends.caffe2 import flags
-from fakelowp.frontends.caffe2.blobs import Blob, Int8Tensor, to_native_blob
+from fakelowp.frontends.caffe2.blobs import DATA_TYPES, Blob, Int8Tensor, dtype_of, to_native_blob
 from fakelowp.frontends.caffe2.evaluating import look_up
-from fakelowp.frontends.caffe2.operators import known_types
+from fakelowp.frontends.caffe2.nets import draft_for
+from fakelowp.frontends.caffe2.operators import known_types, translate
 from fakelowp.frontends.caffe2.reading import as_net, as_operator
+from fakelowp.frontends.caffe2.steps import single_assignment
+from fakelowp.graph import TensorType
 
-has_gpu_support = has_cuda_support = has_hip_support = False
+has_gpu_support = has_cuda_support = has_hip_support = has_fbgemm = False
+GpuDeviceType = 1
+NumGpuDevices = NumCudaDevices = GetCuDNNVersion = GetHIPVersion = lambda: 0
 
 _workspaces = {"default": Workspace()}
 _current = "default"
@@ -103,7 +110,7 @@ def RemoveBlob(name: object) -> None:
 @enforcing()
 def FeedBlob(name: object, arr: Any, device_option: Any = None) -> bool:
     """Stores a copy of an array, or of what FetchInt8Blob returned."""
-    current().blobs[_name(name)] = _copy(to_native_blob(arr, _name(name)))
+    current().store(_name(name), _copy(to_native_blob(arr, _name(name))))
     return True
 
 
@@ -186,6 +193,69 @@ def RunNetOnce(net: Any) -> bool:
     return True
 
 
+@enforcing()
+@default_flags
+def InferShapesAndTypes(
+    nets: Iterable[Any],
+    blob_dimensions: Mapping[Any, Any] | None = None,
+    nets_proto: bool = False,
+    blob_types: Mapping[Any, int] | None = None,
+) -> tuple[dict[str, list[int]], dict[str, int]]:
+    """From the given shapes, or else the workspace's blobs. What does not follow from those is left out."""
+    draft = draft_for(
+        {}, {} if blob_dimensions else {k: v for k, v in current().blobs.items() if v is not None}
+    )
+    for name, sizes in (blob_dimensions or {}).items():
+        draft.add_inputs({str(name): TensorType(dtype_of((blob_types or {}).get(name, 1)), tuple(sizes))})
+    given = {name: name for name in draft.names}
+    steps, latest = single_assignment([op for net in nets for op in as_net(net).op])
+    draft.names.update(name for step in steps for name in step.outputs)
+    for step in steps:
+        with suppress(Unsupported):
+            translate(draft, step)
+    known = {blob: name for blob, name in (given | latest).items() if draft.known_shape(name) is not None}
+    shapes = {blob: list(draft.known_shape(name) or ()) for blob, name in known.items()}
+    return shapes, {blob: DATA_TYPES.get(np.dtype(draft.type(name).dtype), 0) for blob, name in known.items()}
+
+
+class NamedWorkspace:
+    """`workspace.C.Workspace()`, and a test's `self.ws`: a workspace of its own, as an object."""
+
+    def __init__(self) -> None:
+        self._workspace = Workspace()
+
+    def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        outer, _workspaces[_current] = current(), self._workspace
+        try:
+            return function(*arguments, **options)
+        finally:
+            _workspaces[_current] = outer
+
+    @property
+    def blobs(self) -> dict[str, Any]:
+        return {name: self.create_blob(name) for name in self._workspace.blobs}
+
+    def create_blob(self, name: object) -> Any:
+        self._call(CreateBlob, name)
+        return SimpleNamespace(feed=partial(self._call, FeedBlob, name), fetch=partial(self.fetch_blob, name))
+
+    def fetch_blob(self, name: object) -> np.ndarray:
+        return self._call(FetchBlob, name)
+
+    def create_net(self, net: Any, overwrite: bool = False) -> Any:
+        self._call(CreateNet, net, overwrite)
+        return SimpleNamespace(run=partial(self._call, RunNet, net))
+
+    def run(self, given: Any) -> None:
+        self._call(
+            RunOperatorOnce if hasattr(type(given), "DESCRIPTOR") and hasattr(given, "input") else RunNetOnce,
+            given,
+        )
+
+
+C = SimpleNamespace(Workspace=NamedWorkspace)
+
+
 class Predictor:
     """An init net and a predict net, in a workspace of their own."""
 
@@ -211,7 +281,7 @@ class Predictor:
         for name, array in named:
             if name not in stored:
                 raise unknown("input", name, self._net.external_input)
-            stored[name] = to_native_blob(array, name)
+            self._workspace.store(name, to_native_blob(array, name))
         self._workspace.run(self._runners)
         return [_copy(look_up(stored, name)) for name in self._net.external_output]
 

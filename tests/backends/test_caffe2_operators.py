@@ -14,6 +14,10 @@ SEEDS = range(6)
 # Random fills draw other numbers, and packed weights are opaque blobs that cannot be fetched.
 INCOMPARABLE = {"UniformFill", "UniformIntFill", "GaussianFill", "XavierFill", "MSRAFill"}
 INCOMPARABLE |= {"FbGemmPack", "FbFCPacked", "Int8FCPackWeight"}
+# Open-source Caffe2 lacks these, which Glow loads. tests/frontends/test_caffe2_nets.py has their values.
+INCOMPARABLE |= {"GivenTensorFp16Fill", "FillExamplesWithIndicator"}
+# Caffe2 computes these in fixed point, and we in floats.
+WITHIN_A_CODE = {"Int8AveragePool", "Int8AveragePoolRelu", "Int8Softmax"}
 
 
 class Draw:
@@ -32,6 +36,10 @@ class Draw:
 
     def int8(self, below, *shape, scale=0.125, dtype=np.uint8):
         return Int8Tensor(self.whole(below, *shape, dtype=dtype), scale, int(self.rng.integers(below)))
+
+    def weights(self, *shape):
+        """Of seven bits, since on AVX2 the DNNLOWP engine saturates each pair of products at 16 bits."""
+        return Int8Tensor(self.whole(128, *shape, dtype=np.uint8) + 64, 0.125, 120)
 
 
 def call(op, *inputs, outputs=1, **arguments):
@@ -72,6 +80,129 @@ def elementwise(d):
     yield from (call("PRelu", x, d.floats(1)), call("Dropout", x, is_test=1, ratio=0.3))
     for op in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2"):
         yield from (call(op, x), call(op, x, axes=[3, 1], keepdims=0))
+
+
+def formulas(d):
+    x, whole, row = d.floats(), d.whole(9, d.n, d.c) - 4, (d.c * d.h * d.w,)
+    for op in ("Log1p", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Cube", "Cbrt"):
+        yield call(op, np.tanh(x))
+    odd = d.rng.choice(np.float32([np.nan, 0, -0.0, 1, np.inf]), (3, 40))
+    yield from (call("Max", *odd), call("Min", *odd), call("ReplaceNaN", odd, value=2.5))
+    for op in ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "NE"):
+        yield call(op, whole, whole[0].copy())
+    yield from (call("ReluN", x, n=1.0), call("ThresholdedRelu", x), call("IsMemberOf", whole, value=[1, -2]))
+    yield from (call("Mod", whole, divisor=3, sign_follow_divisor=follows) for follows in (0, 1))
+    yield call("Where", d.whole(2, d.n, dtype=bool), x, -x, broadcast_on_rows=1)
+    yield call("Bucketize", np.float32(whole), boundaries=[-1.0, 0.5, 2.0])
+    yield call("ElementwiseLinear", x, d.floats(*row), d.floats(*row))
+    yield call("ElementwiseLinear", x, d.floats(d.w), d.floats(d.w), axis=3)
+    yield call("BatchBoxCox", x, np.float32(d.whole(3, *row) / 2), d.floats(*row))
+    yield call("WeightedSum", x, d.floats(1), -x, d.floats(1))
+    yield from (call("SumReduceLike", x, x[0, 0]), call("SumReduceLike", x, x[0, :, :, 0], axis=1))
+
+
+def reductions(d):
+    x, matrix, labels = d.floats(), d.floats(d.n, d.c), d.whole(d.c, d.n)
+    for kind in ("Sum", "Mean", "Max"):
+        for end, lengths in (("Front", d.whole(d.n, d.c)), ("Back", d.whole(d.c, d.n))):
+            yield call(f"Reduce{end}{kind}", x, num_reduce_dim=2)
+            yield call(f"Reduce{end}{kind}", matrix, lengths + 1)
+    for op in ("SumElements", "SumSqrElements", "LpNorm"):
+        yield from (call(op, x), call(op, x, average=1))
+    for op in ("ArgMax", "ArgMin", "Normalize", "NormalizeL1"):
+        yield from (call(op, x), call(op, x, axis=1, keepdims=0))
+    for op in ("DotProduct", "SquaredL2Distance", "L1Distance", "CosineSimilarity"):
+        yield from (call(op, x, d.floats()), call(op, matrix[0], matrix[1]))
+    yield from (call("RowwiseMax", x[0]), call("ColwiseMax", x[0]), call("AveragedLoss", matrix[0]))
+    yield from (call("LpNorm", x, p=1), call("LabelCrossEntropy", abs(matrix), labels))
+    yield from (call("TopK", np.rint(x), outputs=3, k=k, axis=axis) for k, axis in ((2, -1), (9, 1)))
+    yield call("SoftmaxWithLoss", matrix, labels, d.positive(d.n), outputs=2, scale=2.0)
+    yield call("SoftmaxWithLoss", matrix, np.full_like(matrix, 1 / d.c), outputs=2, label_prob=1)
+    yield call("SpatialSoftmaxWithLoss", x, d.whole(d.c + 1, d.n, d.h, d.w) - 1, outputs=2)
+
+
+def images(d):
+    x = d.floats(2, 6, d.h, 6)
+    yield call("ConvRelu", x, d.floats(4, 6, 3, 3), d.floats(4), kernel=3, pad=1)
+    yield call("ResizeNearest", x, np.float32([2, 0.7]))
+    for order in ("NCHW", "NHWC"):
+        yield call("LpPool", x, kernel=3, stride=2, pad=1, p=3.0, order=order)
+        yield call("LpPool", x, global_pooling=1, order=order)
+        yield call("ResizeNearest", x, height_scale=1.5, width_scale=1.7, order=order)
+        yield call("ChannelShuffle", x, group=2, order=order)
+        yield call("LRN", x, outputs=2, size=3, alpha=0.5, beta=0.75, bias=2.0, order=order)
+        for mode in ("constant", "reflect", "edge"):
+            yield call("PadImage", x, pads=[1, 2, 0, 1], mode=mode, value=3.0, order=order)
+        affine = d.floats(6), d.floats(6)
+        yield call("InstanceNorm", x, *affine, outputs=3, order=order)
+        yield call("GroupNorm", x, *affine, outputs=3, group=2, order=order)
+        op, blobs = call(
+            "SpatialBN", x, *affine, d.floats(6), d.positive(6), outputs=5, is_test=0, order=order
+        )
+        op.output[1:3] = op.input[3:]
+        yield op, blobs
+    yield call("RMSNorm", x, *affine, outputs=2, axis=3, eps=0.5)
+    yield call("C10LayerNorm_DontUseThisOpYet", x, outputs=3, axis=1, epsilon=0.1, elementwise_affine=0)
+
+
+def int8_layers(d):
+    x, other, last = d.int8(256, 2, d.h, d.w, 4), d.int8(256, 2, d.h, d.w, 4, scale=0.0371), {"order": "NHWC"}
+    same, bias = {"Y_scale": x.scale, "Y_zero_point": x.zero_point}, Int8Tensor(d.whole(999, 6), 2.0**-6, 0)
+    for relu in ("", "Relu"):
+        for engine in ("", "DNNLOWP"):
+            for group, kernel in ((1, 3), (2, 1)):
+                w, window = d.weights(6, kernel, kernel, 4 // group), {"kernel": kernel, "pad": kernel // 2}
+                op, blobs = call(
+                    f"Int8Conv{relu}", x, w, bias, group=group, **window, Y_scale=9.7, Y_zero_point=99, **last
+                )
+                op.engine = engine
+                yield op, blobs
+        yield from (call(f"Int8{op}{relu}", x, other, Y_scale=0.17, Y_zero_point=99) for op in ("Add", "Sum"))
+        yield from (call(f"Int8{op}Pool{relu}", x, kernel=2, **same, **last) for op in ("Max", "Average"))
+    op, blobs = call(
+        "Int8FCRelu", d.int8(256, 3, d.c), d.weights(6, d.c), bias, Y_scale=5.0, Y_zero_point=128
+    )
+    op.engine = "DNNLOWP"
+    yield op, blobs
+    yield from (call("Int8Flatten", x, **same), call("Int8Transpose", x, axes=[0, 3, 1, 2], **same))
+    yield call("Int8Concat", x, x, axis=3, **same)
+    yield call("Int8Reshape", x, outputs=2, shape=[2, -1], **same)
+    yield call("Int8Slice", x, starts=[0, 1, 0, 0], ends=[-1, -1, -1, -1], **same)
+    yield call("Int8ChannelShuffle", x, group=2, kernel=1, **same, **last)
+    yield call("Int8ResizeNearest", x, height_scale=2.0, width_scale=1.5, **same, **last)
+    yield call("Int8LeakyRelu", x, alpha=0.3, **same)
+    yield from (
+        call(op, d.int8(256, 3, d.c, scale=0.03), Y_scale=1 / 256, Y_zero_point=0)
+        for op in ("Int8Sigmoid", "Int8Softmax")
+    )
+
+
+def sparse_features(d):
+    table, lengths = d.floats(20, 8), d.whole(5, d.n) + 1
+    indices, weights = d.whole(20, lengths.sum(), dtype=np.int64), d.floats(lengths.sum())
+    yield from (
+        call("LengthsMean", table[indices], lengths),
+        call("LengthsWeightedSum", table[indices], weights, lengths),
+    )
+    op, blobs = call("FloatToRowwiseQuantized8Bits", table, outputs=2)
+    codes, scales = Evaluator(op, d.rng)(blobs).values()
+    yield from ((op, blobs), call("Rowwise8BitQuantizedToFloat", codes, scales))
+    for kind, more in (("Sum", ()), ("Mean", ()), ("WeightedSum", (weights,))):
+        yield call(f"SparseLengths{kind}8BitsRowwise", codes, *more, indices, lengths, scales)
+    yield from (
+        call(op, lengths - 1) for op in ("LengthsToSegmentIds", "LengthsRangeFill", "LengthsToRanges")
+    )
+    yield call("GatherRanges", table.ravel(), d.whole(5, d.n, 3, 2), outputs=2)
+    yield from (
+        call("SparseToDense", indices, table[indices]),
+        call("SparseToDense", indices, np.int32(indices), table),
+    )
+    mask = {"mask": [7, 0, 19, 3], "return_presence_mask": 1, "outputs": 2}
+    yield call("SparseToDenseMask", indices, weights, np.array(-1, np.float32), **mask)
+    yield call("SparseToDenseMask", indices, table[indices], table[0], lengths, **mask)
+    yield call(
+        "BatchSparseToDense", np.int64(lengths), indices, weights, dense_last_dim=20, default_value=7.0
+    )
 
 
 def products(d):
@@ -152,7 +283,7 @@ def shapes(d):
     for op in ("Flatten", "FlattenToVec", "Transpose", "NCHW2NHWC", "NHWC2NCHW", "Shape", "Size"):
         yield call(op, x)
     yield from (call("Reshape", x, outputs=2, shape=[0, -1, d.w]), call("Flatten", x, axis=3))
-    yield call("Reshape", x, np.int64([-1, d.h]), outputs=2)
+    yield from (call("Reshape", x, dtype([-1, d.h]), outputs=2) for dtype in (np.int64, np.int32))
     yield from (call("ExpandDims", x, dims=[0, 3]), call("Squeeze", x[:, :1].copy(), dims=[1]))
     yield from (call("Transpose", x, axes=[1, 3, 0, 2]), call("Tile", x, tiles=2, axis=2))
     yield from (call("Concat", x, x + 1, outputs=2), call("Concat", x, -x, outputs=2, axis=1, add_axis=1))
@@ -175,10 +306,12 @@ def fills(d):
     yield call("Int8GivenTensorFill", shape=whole.shape, values=data, **target)
     yield call("Int8GivenIntTensorFill", shape=whole.shape, values=whole.ravel().tolist(), **target)
     yield from (call("ConstantFill", d.floats(), value=2.5), call("RangeFill", shape=[2, d.c]))
+    yield call("Float16ConstantFill", shape=[d.n], value=0.1)
     yield call("ConstantFill", shape=[d.n], value=7, dtype=TensorProto.INT64)
 
 
 FAMILIES = [elementwise, products, windows, normalisations, quantised, embeddings, shapes, fills]
+FAMILIES += [formulas, reductions, images, int8_layers, sparse_features]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -195,7 +328,9 @@ def test_native_operators_match_real_caffe2(family):
                     own, real = own.data, real.data
                 # This checks meaning, not arithmetic: the orders of summation differ.
                 tolerance = 1e-4 if real.dtype == np.float32 else 0
-                np.testing.assert_allclose(own, real, tolerance, tolerance, err_msg=where, strict=True)
+                np.testing.assert_allclose(
+                    own, real, tolerance, tolerance + (op.type in WITHIN_A_CODE), err_msg=where, strict=True
+                )
 
 
 def test_every_native_operator_is_compared():

@@ -1,11 +1,13 @@
 """A graph under construction, and one operator's view of it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from fakelowp.errors import Error, Unsupported
 from fakelowp.frontends.caffe2.arguments import Arguments
@@ -62,6 +64,15 @@ class Draft:
             self._typed_nodes = len(self.nodes)
         return inference.types.get(name, TensorType())
 
+    def rename(self, start: int, names: Mapping[str, str]) -> None:
+        """Renames tensors in the nodes from `start` on."""
+        for at, node in enumerate(self.nodes[start:], start):
+            inputs, outputs = (
+                tuple(names.get(each, each) for each in side) for side in (node.inputs, node.outputs)
+            )
+            self.nodes[at] = replace(node, inputs=inputs, outputs=outputs)
+        self._typed_nodes = min(self._typed_nodes, start)
+
     def known_shape(self, name: str) -> tuple[int, ...] | None:
         return static_shape(self.type(name))
 
@@ -87,6 +98,7 @@ class Site:
         self.draft, self.op, self.pinned = draft, step.op, pinned
         self.inputs, self.outputs = step.inputs, step.outputs
         self.arguments = Arguments(step.op)
+        self.grid: tuple[float, int] | None = None  # an output's scale and zero point, over the arguments
         self.name = step.outputs[0] if step.op.name in ("", step.outputs[0]) else draft.fresh(step.op.name)
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -118,20 +130,29 @@ class Site:
         """A list that Caffe2 takes as an argument or else as an input."""
         if position >= len(self.inputs):
             return self.arguments.integers(argument)
-        name = self.inputs[position]
+        return tuple(map(int, self.weight(self.inputs[position]).ravel()))
+
+    def weight(self, name: str) -> np.ndarray:
         if name not in self.draft.constants:
-            raise UnknownShape(f"{name!r} decides a shape, so it must be a weight")
-        return tuple(map(int, self.draft.constants[name].ravel()))
+            raise UnknownShape(f"{name!r} decides a shape or a layout, so it must be a weight")
+        return self.draft.constants[name]
 
     def quantised(self, name: str) -> tuple[str, str, str]:
         if not self.draft.is_quantised(name):
             raise Error(f"{name!r} must be an Int8 blob: codes with {' and '.join(parameter_names(name))}")
         return name, *parameter_names(name)
 
-    def output_quantisation(self) -> tuple[str, str]:
-        """Gives the first output the scale and zero point in the arguments."""
-        scale, zero_point = self.arguments.number("Y_scale", 1), self.arguments.integer("Y_zero_point", 0)
-        self.draft.constants.update(parameter_tensors(self.outputs[0], scale, zero_point))
+    def output_quantisation(self, like: str = "") -> tuple[str, str]:
+        """Gives the first output the scale and zero point in the arguments, or else those of `like`."""
+        old = [
+            self.draft.constants.get(name, np.array(otherwise)).item()
+            for name, otherwise in zip(parameter_names(like), (1, 0), strict=True)
+        ]
+        scale, zero_point = (
+            self.arguments.number("Y_scale", old[0]),
+            self.arguments.integer("Y_zero_point", old[1]),
+        )
+        self.draft.constants.update(parameter_tensors(self.outputs[0], *self.grid or (scale, zero_point)))
         return parameter_names(self.outputs[0])
 
     def constant(self, role: str, value: Any, dtype: Any = np.int64) -> str:
@@ -162,6 +183,37 @@ class Site:
         name = self.temporary(role)
         self.draft.nodes.append(Node(op, inputs, (into or name,), attributes, name, pinned=self.pinned))
         return into or name
+
+    def __call__(self, op: str, *operands: Any, **attributes: Any) -> str:
+        """As `step`. A float is a constant of the first operand's type, and a list of integers is int64."""
+
+        def name_of(each: Any) -> str:
+            if isinstance(each, float):
+                return self.constant("number", each, self.dtype(operands[0]))
+            return (
+                each
+                if isinstance(each, str)
+                else self.constant("constant", each, getattr(each, "dtype", np.int64))
+            )
+
+        return self.step(op.lower(), op, *map(name_of, operands), **attributes)
+
+    def several(self, count: int, op: str, /, *inputs: str, **attributes: Any) -> list[str]:
+        self.emit(op, inputs, outputs := [self.temporary(op.lower()) for _ in range(count)], **attributes)
+        return outputs
+
+    def cast(self, name: str, dtype: Any) -> str:
+        return self("Cast", name, to=np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def reduced(self, op: str, name: str, axes: Iterable[int], keepdims: int = 0) -> str:
+        return self(op, name, list(axes), keepdims=keepdims, noop_with_empty_axes=1)
+
+    def through(self, translate: Callable[["Site"], None], *inputs: str) -> str:
+        """The result of another operator that has this one's arguments."""
+        inner = copy(self)
+        inner.inputs, inner.outputs = inputs, (self.temporary("inner"),)
+        translate(inner)
+        return inner.outputs[0]
 
     def reshaped(self, role: str, name: str, shape: Sequence[int], into: str = "") -> str:
         if not into and self.shape(name) == tuple(shape):
@@ -225,3 +277,18 @@ def plain(op: str, **defaults: float) -> Callable[[Site], None]:
         site.finish(op, *site.inputs, **attributes)
 
     return translate
+
+
+def composed(signature: str, formula: Callable[..., str | Sequence[str]]) -> Translator:
+    """An operator that is a formula of others. It takes the site and the inputs, and gives the results."""
+
+    def translate(site: Site) -> None:
+        start, results = len(site.draft.nodes), formula(site, *site.inputs)
+        made, names = {name for node in site.draft.nodes[start:] for name in node.outputs}, {}
+        for result, output in zip(
+            [results] if isinstance(results, str) else results, site.outputs, strict=False
+        ):
+            names[result if result in made and result not in names else site("Identity", result)] = output
+        site.draft.rename(start, names)
+
+    return Translator(signature, translate)

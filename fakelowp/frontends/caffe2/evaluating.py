@@ -1,6 +1,7 @@
 """Runs one operator at once on the reference: a plain one in its declared types, a fake one as pinned."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from fakelowp.frontends.caffe2.steps import single_assignment
 from fakelowp.graph import Graph, TensorType
 from fakelowp.graph.program import PlannedProgram
 from fakelowp.profiles import load_builtin
+
+NATIVE = "fp32,fma=false"
 
 
 def look_up(blobs: Mapping[str, Blob | None], name: str, where: str = "") -> Blob:
@@ -37,7 +40,9 @@ class Evaluator:
             translate(draft, self._step)
             self._custom = _on_the_reference(draft.graph(self._step.outputs, mixed=True))
 
-    def __call__(self, blobs: Mapping[str, Blob | None]) -> dict[str, Blob]:
+    def __call__(
+        self, blobs: Mapping[str, Blob | None], compile: Callable[[Graph], Any] | None = None
+    ) -> dict[str, Blob]:
         step = self._step
         tensors = to_tensors({name: look_up(blobs, name, str(step)) for name in step.inputs})
         if self._custom:
@@ -46,11 +51,11 @@ class Evaluator:
             draft = Draft({}, tensors, self._random)
             translate(draft, step)
             graph = draft.graph(step.outputs, mixed=True)
-            results = _on_the_reference(graph)({}) if graph.nodes else dict(graph.constants)
+            results = (compile or _on_the_reference)(graph)({}) if graph.nodes else dict(graph.constants)
         return {blob: to_blob(name, results) for blob, name in zip(step.op.output, step.outputs, strict=True)}
 
 
 def _on_the_reference(graph: Graph) -> PlannedProgram:
     from fakelowp.reference import ReferenceEngine
 
-    return PlannedProgram(graph, load_builtin("fp32,fma=false"), ReferenceEngine())
+    return PlannedProgram(graph, load_builtin(NATIVE), ReferenceEngine())

@@ -20,7 +20,7 @@ from fakelowp.frontends.caffe2.evaluating import Evaluator
 from fakelowp.frontends.caffe2.operators import check, results, translate
 from fakelowp.frontends.caffe2.reading import as_net
 from fakelowp.frontends.caffe2.schema import NetDef, OperatorDef
-from fakelowp.frontends.caffe2.steps import NetStep, free_inputs, single_assignment
+from fakelowp.frontends.caffe2.steps import NetStep, free_inputs, single_assignment, with_aliases_copied
 from fakelowp.frontends.tensor_files import UNNAMED
 from fakelowp.graph import Graph, Tensors, TensorType
 from fakelowp.graph.shapes import checked_shape
@@ -37,9 +37,9 @@ def graph_from_nets(
     net = as_net(predict)
     if not net.op:
         raise Error(f"the net {net.name!r} has no operators")
-    steps, latest = single_assignment(net.op)
-    for step in steps:
+    for step in single_assignment(net.op)[0]:
         check(step)
+    steps, latest = single_assignment(with_aliases_copied(net.op))
     reads = free_inputs(steps)
     fed, weights = _fed_and_weights(net, reads, [] if init is None else as_net(init).op, feeds or {})
     declared = {} if feeds else {name: type for name, type in _declared(net).items() if name not in weights}

@@ -66,6 +66,36 @@ def single_assignment(
     return steps, latest
 
 
+def with_aliases_copied(ops: Sequence[OperatorDef]) -> list[OperatorDef]:
+    """An Alias shares its input's memory, so what is done in place to either is copied to the other."""
+    sharing, result = Sharing(), []
+    for op in ops:
+        result.append(op)
+        for name in op.output:
+            copies = sorted(sharing.written(name, keeps_memory=name in op.input))
+            result += [OperatorDef(type="Copy", input=[name], output=[other]) for other in copies]
+        sharing.note(op)
+    return result
+
+
+class Sharing:
+    """Which blobs have the same memory."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, set[str]] = {}
+
+    def note(self, op: OperatorDef) -> None:
+        if op.type == "Alias":
+            group = self._groups[op.output[0]] = self._groups.setdefault(op.input[0], {op.input[0]})
+            group.add(op.output[0])
+
+    def written(self, name: str, keeps_memory: bool) -> set[str]:
+        """The other blobs that change with this one."""
+        if not keeps_memory:
+            self._groups.pop(name, set()).discard(name)
+        return self._groups.get(name, set()) - {name}
+
+
 def free_inputs(steps: Sequence[NetStep]) -> list[str]:
     """What the steps read and do not write, in order of first use."""
     written = {name for step in steps for name in step.outputs}

@@ -1,11 +1,13 @@
 """Records of the SparseLengths operators, and of those that pack and unpack their tables."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fakelowp.errors import Error
+from fakelowp.graph.shapes import checked_shape
 from fakelowp.profiles.formats import format_of
 from fakelowp.records import FMA_KNOBS, Role, Trait, record
 
@@ -80,4 +82,49 @@ record(
     results=("float",),
     check=_check_table,
     shapes=lambda table, bits: [unpacked(table, bits)],
+)
+
+
+def _segment_places(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if lengths.ndim != 1 or lengths.dtype.kind not in "iu" or (lengths < 0).any():
+        raise Error("lengths must be a vector of whole numbers, none negative")
+    (total,) = checked_shape([lengths.sum(dtype=np.int64)])
+    segments = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    return segments, (np.arange(total) - (np.cumsum(lengths) - lengths)[segments]).astype(np.int32)
+
+
+def _group_indices(indices: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    (count,) = checked_shape([count or indices.max(initial=-1) + 1])
+    if ((indices < 0) | (indices >= count)).any():
+        raise Error(f"an index is out of range for {count} rows")
+    return np.argsort(indices, kind="stable"), np.bincount(indices, minlength=count).astype(np.int32)
+
+
+def _last_places(indices: np.ndarray, lengths: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    segments = _segment_places(lengths)[0]
+    if len(segments) != len(indices):
+        raise Error(f"the lengths add up to {len(segments)}, but there are {len(indices)} indices")
+    places, order = np.full(checked_shape((len(lengths), len(wanted))), -1, np.int64), np.argsort(wanted)
+    (found,) = np.isin(indices, wanted).nonzero()
+    np.maximum.at(
+        places, (segments[found], order[np.searchsorted(wanted, indices[found], sorter=order)]), found
+    )
+    return places
+
+
+# These work out indices, from which Caffe2's operators on sparse features are made.
+_indexing = partial(record, traits=Trait.MOVES | Trait.OWN, roles=(Role.INDEX,))
+_indexing("SegmentPlaces", exact=_segment_places, results=("int32",), shapes=lambda lengths: [(None,)] * 2)
+_indexing(
+    "GroupIndices",
+    exact=_group_indices,
+    attributes={"count": 0},
+    results=("int64", "int32"),
+    shapes=lambda indices, count: [indices, (count or None,)],
+)
+_indexing(
+    "LastPlaces",
+    exact=_last_places,
+    results=("int64",),
+    shapes=lambda indices, lengths, wanted: [lengths and wanted and (*lengths, *wanted)],
 )

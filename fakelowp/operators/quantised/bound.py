@@ -10,6 +10,7 @@ from fakelowp.comparison.bound.sums import dot
 from fakelowp.operators.activations.bound import swish
 from fakelowp.operators.elementwise.bound import tanh
 from fakelowp.operators.normalisation.bound import layer_norm
+from fakelowp.operators.windows.bound import conv
 from fakelowp.profiles.formats import FP64
 
 _ANY_CODE = between(0, 255)
@@ -68,14 +69,30 @@ def layer_norm_quantise(
     return quantise(claim, claim.step(y), y_scale, y_zero), *statistics
 
 
-@rule("Int8FC")
-def int8_fc(
-    claim: Claim, x: Interval, x_scale: Array, x_zero: Array, w: Interval, *rest: Any, engine: str
+@rule("Int8Add")
+def int8_add(claim: Claim, *inputs: Any) -> Interval:
+    a, b = (dequantise(claim, *inputs[at : at + 3]) / _number(inputs[6]) for at in (0, 3))
+    ratio = max(inputs[1].item(), inputs[4].item()) / inputs[6].item()  # whose fixed-point form has 22 bits
+    return _codes(claim.wide(a + b, 2).widened(510 * ratio * 2.0**-21) + _number(inputs[7]))
+
+
+@rule("Int8FC", "Int8Conv")
+def int8_product(
+    claim: Claim,
+    x: Interval,
+    x_scale: Array,
+    x_zero: Array,
+    w: Interval,
+    *rest: Any,
+    engine: str,
+    **placement: Any,
 ) -> Interval:
     w_scale, w_zero, y_scale, y_zero, *bias = rest
     b, b_scale, b_zero = (*bias, None, None, None)[:3]
     unit = _number(x_scale) * _number(w_scale)
-    acc = dot(default_claim(FP64), x - _number(x_zero), (w - _number(w_zero)).swapaxes(0, 1))
+    exact, left, right = default_claim(FP64), x - _number(x_zero), w - _number(w_zero)
+    acc = conv(exact, left, right, **placement) if placement else dot(exact, left, right.swapaxes(0, 1))
+    b = b.reshape(-1, *[1] * (len(x.shape) - 2)) if placement and b is not None else b
     if b is not None and b.dtype.kind not in "iu":
         read = claim.input.storing(exactly(b)).closed() if claim.arithmetic.int8 == "glow" else exactly(b)
         acc = acc + claim.wide(read / unit, 4).widened(0.5).limited(-(2**31), 2**31)

@@ -1,7 +1,7 @@
 """Caffe2's int8 operators."""
 
-from math import isqrt
-from typing import NamedTuple
+from math import isqrt, prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,8 +54,14 @@ def _swish(s: Sketch) -> Drawn:
 def fully_connected(s: Sketch, x: Quantised, x_scale: float) -> Quantised:
     rows, terms = x.codes.shape
     columns = s.size("columns", most=130, beside=x.codes.size // 16)
-    w_scale = s.pick("w_scale", _SCALES[:7])
-    w = s.weight("w", s.integers("w", (columns, terms), 256, np.uint8))
+    return _product(s, "Int8FC", x, x_scale, (columns, terms), (rows, columns))
+
+
+def _product(
+    s: Sketch, op: str, x: Quantised, x_scale: float, weights: Shape, shape: Shape, **placement: Any
+) -> Quantised:
+    columns, terms, w_scale = weights[0], prod(weights[1:]), s.pick("w_scale", _SCALES[:7])
+    w = s.weight("w", s.integers("w", weights, 256, np.uint8))
     # The divisor keeps most results off the limits, and Caffe2's multiplier below 1.
     divisor = s.pick("divisor", (2, 64, 64, 256, 100.7, 37.1)) * 2 ** isqrt(terms).bit_length()
     unit = float(np.float32(x_scale) * np.float32(w_scale))
@@ -68,7 +74,30 @@ def fully_connected(s: Sketch, x: Quantised, x_scale: float) -> Quantised:
         arrays = whole if bias == "int32" else [(steps * (unit / 2)).astype(np.float32)]
         inputs += map(s.constant, ("b", "b_scale", "b_zero"), arrays)
     engine = "DNNLOWP" if bias == "float32" else s.pick("engine", (None, "DNNLOWP"))
-    return Quantised(s.add("Int8FC", inputs, (rows, columns), is_float=False, engine=engine), *target)
+    return Quantised(s.add(op, inputs, shape, is_float=False, engine=engine, **placement), *target)
+
+
+def _int8_conv(s: Sketch) -> Quantised:
+    scale, group = s.pick("q_scale", _SCALES[:7]), s.pick("group", (1, 1, 2))
+    batch, channels, filters, *sizes = (
+        s.size(name, most=9) for name in ("batch", "channels", "filters", "height", "width")
+    )
+    pad, stride = s.pick("pad", (0, 1)), s.pick("stride", (1, 1, 2))
+    kernel = [min(s.pick("kernel", (1, 2, 3)), min(sizes) + 2 * pad)] * 2
+    counts = [(size + 2 * pad - kernel[0]) // stride + 1 for size in sizes]
+    x, placement = (
+        codes(s, (batch, group * channels, *sizes), scale),
+        {"pads": (pad,) * 4, "strides": (stride,) * 2},
+    )
+    shapes = (group * filters, channels, *kernel), (batch, group * filters, *counts)
+    return _product(s, "Int8Conv", x, scale, *shapes, group=group, **placement)
+
+
+def _int8_add(s: Sketch) -> Drawn:
+    a = codes(s)
+    with s.scope("b"):
+        b = codes(s, a.codes.shape)
+    return s.add("Int8Add", [*a, *b, *grid(s, "y")], a.codes.shape, is_float=False)
 
 
 def _int8_fc(s: Sketch) -> Quantised:
@@ -90,5 +119,7 @@ cases.update(
         "Int8Relu": lambda s: relu(s, codes(s)),
         "Int8Swish": _swish,
         "Int8FC": _int8_fc,
+        "Int8Conv": _int8_conv,
+        "Int8Add": _int8_add,
     }
 )

@@ -4,11 +4,12 @@ import math
 from typing import Any, NamedTuple
 
 from fakelowp.emulator.steps import Steps, lowers
-from fakelowp.emulator.sums import dot
+from fakelowp.emulator.sums import as_operand, dot
 from fakelowp.emulator.tensors import ONE, ZERO, Tensor, apply, literal
 from fakelowp.errors import Error
 from fakelowp.operators.activations.lowering import swish
 from fakelowp.operators.normalisation.lowering import layer_norm
+from fakelowp.operators.windows.lowering import conv
 from fakelowp.profiles import Arithmetic
 from fakelowp.profiles.formats import FP32, FP64
 
@@ -95,8 +96,21 @@ def layer_norm_quantise(
     return quantise(s, y, y_scale, y_zero), *statistics
 
 
-@lowers("Int8FC")
-def int8_fc(
+@lowers("Int8Add")
+def int8_add(s: Steps, *inputs: Tensor) -> Tensor:
+    wide, double, y = s.wide, s.in_float64, _grid(s, *inputs[6:])
+    operands = [(inputs[at], _grid(s, *inputs[at + 1 : at + 3])) for at in (0, 3)]
+    ratios = [wide.div(grid.scale, y.scale).array().item() for _, grid in operands]
+    step = 2.0 ** (math.frexp(max(ratios))[1] - 22)
+    terms = (
+        double.mul(wide.sub(q, grid.zero), double.mul(apply("half_even", double.div(ratio, step)), step))
+        for (q, grid), ratio in zip(operands, ratios, strict=True)
+    )
+    return _byte(wide.add(apply("half_away", double.add(*terms)), y.zero))
+
+
+@lowers("Int8FC", "Int8Conv")
+def int8_product(
     s: Steps,
     x: Tensor,
     x_scale: Tensor,
@@ -108,12 +122,18 @@ def int8_fc(
     y_zero: Tensor,
     *bias: Tensor | None,
     engine: str,
+    **placement: Any,
 ) -> Tensor:
     b, b_scale, b_zero = (*bias, None, None, None)[:3]
     wide, double, recipe = s.wide, s.in_float64, s.arithmetic.int8
     x_grid, w_grid, y_grid = _grid(s, x_scale, x_zero), _grid(s, w_scale, w_zero), _grid(s, y_scale, y_zero)
-    weights = wide.sub(w, w_grid.zero).transpose((1, 0))
-    sums = dot(s, wide.sub(x, x_grid.zero), weights, 0, arithmetic=_EXACT_SUMS)
+    left, right = wide.sub(x, x_grid.zero), wide.sub(w, w_grid.zero)
+    if placement:
+        exact = Steps(Arithmetic(format=FP64), s.node)
+        sums = conv(exact, *(Tensor.of(as_operand(each, "float64")) for each in (left, right)), **placement)
+        b = b and b.reshape((b.size, *[1] * (x.ndim - 2)))
+    else:
+        sums = dot(s, left, right.transpose((1, 0)), 0, arithmetic=_EXACT_SUMS)
     unit = wide.mul(x_grid.scale, w_grid.scale).computed()
     if b:
         sums = double.add(

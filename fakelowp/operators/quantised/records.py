@@ -1,11 +1,14 @@
 """Records of the int8 operators. Each tensor of codes comes with a scale and a zero point."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fakelowp.errors import Error, unknown
 from fakelowp.operators.normalisation.records import FLAT_ROWS, NORMALISES, check_flat_rows
 from fakelowp.operators.products.records import check_gemm
+from fakelowp.operators.windows.geometry import conv_windows
+from fakelowp.operators.windows.records import CONV
 from fakelowp.records import Role, Trait, record
 
 _INT8 = Trait.COMPUTES | Trait.OWN | Trait.QUANTISED
@@ -25,11 +28,20 @@ def _check_types(*kinds: str) -> Callable[..., None]:
     return check
 
 
-def _check_fc(*inputs: Any, engine: str) -> None:
+def _check_product(*inputs: Any, engine: str, **placement: Any) -> None:
     if engine not in ("", "DNNLOWP"):
         raise unknown("engine", engine, ["DNNLOWP"])
     _check_types("isi", "isi", "si", ".si")(*inputs)
-    check_gemm(inputs[0], inputs[3], *inputs[8:9], transB=1)
+    check: Any = CONV.check if placement else partial(check_gemm, transB=1)
+    check(inputs[0], inputs[3], *inputs[8:9], **placement)
+
+
+def _conv_shapes(
+    x: Any, x_scale: Any, x_zero: Any, w: Any, *_: Any, engine: str, **placement: Any
+) -> list[Any]:
+    if not (x and w and all(isinstance(size, int) for size in (*x[1:], *w))):
+        return [None]
+    return [(x[0], w[0], *conv_windows(x, w, **placement).counts)]
 
 
 def _check_norm(x: Any, y_scale: Any, y_zero: Any, *affine: Any, **attributes: Any) -> None:
@@ -51,16 +63,21 @@ _int8("Int8Dequantize", "isi", results=("float",), more_knobs=("int8",))
 _int8("Int8Relu", "ii")
 _int8("Int8Swish", "isisi", Trait.ROUNDS_INSIDE, recipe="int8", more_knobs=("swish",))
 _int8("TanhInt8Quantize", ".si", Trait.ROUNDS_INSIDE, recipe="int8")
+_PRODUCT: dict[str, Any] = {
+    "roles": (*_FROM_CODES, Role.INDEX, *_FROM_CODES),
+    "results": ("uint8",),
+    "more_knobs": ("int8",),
+    "check": _check_product,
+}
 record(
     "Int8FC",
     _INT8,
     attributes={"engine": ""},
-    roles=(*_FROM_CODES, Role.INDEX, *_FROM_CODES),
-    results=("uint8",),
-    more_knobs=("int8",),
-    check=_check_fc,
     shapes=lambda x, x_scale, x_zero, w, *_, engine: [(_rows(x), _rows(w))],
+    **_PRODUCT,
 )
+record("Int8Conv", _INT8, attributes={"engine": "", **CONV.attributes}, shapes=_conv_shapes, **_PRODUCT)
+record("Int8Add", _INT8, roles=_PRODUCT["roles"], results=("uint8",), check=_check_types("isi", "isi", "si"))
 record(
     "LayerNormInt8Quantize",
     _INT8 | Trait.ROUNDS_INSIDE | NORMALISES,

@@ -61,7 +61,7 @@ _CONV = {**_WINDOW, "group": 1, "kernel_shape": None}
 _CONV_KNOBS = ("bias", "conv_order", "padding")
 _AVERAGES = Trait.COMPUTES | Trait.SUMS | Trait.PLAIN_SUM
 
-record("Conv", LINEAR_LAYER, attributes=_CONV, more_knobs=_CONV_KNOBS, check=_check_conv)
+CONV = record("Conv", LINEAR_LAYER, attributes=_CONV, more_knobs=_CONV_KNOBS, check=_check_conv)
 record(
     "ConvTranspose",
     LINEAR_LAYER,

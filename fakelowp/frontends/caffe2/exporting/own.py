@@ -84,6 +84,12 @@ EXPORTERS: dict[str, Exporter] = {
     "Int8Quantize": lambda writer, node: _quantise(writer, node.inputs[0]),
     "Int8Dequantize": lambda writer, node: writer.result("Int8Dequantize", writer.quantised(*node.inputs)),
     "Int8Relu": _relu,
+    "Int8Add": lambda writer, node: writer.result(
+        "Int8Add",
+        writer.quantised(*node.inputs[:3]),
+        writer.quantised(*node.inputs[3:6]),
+        **writer.quantisation(6),
+    ),
     "Int8FC": _fully_connected,
     "Int8Swish": _swish,
     "TanhInt8Quantize": lambda writer, node: _quantise(writer, writer.step("Tanh", node.inputs[0])),

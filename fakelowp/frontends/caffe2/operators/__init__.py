@@ -1,6 +1,8 @@
 """Every Caffe2 operator that we know, and its translation to nodes."""
 
-from fakelowp.errors import Error, unknown
+import re
+
+from fakelowp.errors import Error, Unsupported, unknown
 from fakelowp.frontends.caffe2.arguments import Arguments
 from fakelowp.frontends.caffe2.draft import Draft, Site, Translator
 from fakelowp.frontends.caffe2.operators import (
@@ -10,6 +12,7 @@ from fakelowp.frontends.caffe2.operators import (
     normalisation,
     products,
     quantised,
+    reductions,
     shapes,
     windows,
 )
@@ -18,13 +21,24 @@ from fakelowp.frontends.caffe2.steps import NetStep
 from fakelowp.graph import Node
 from fakelowp.graph.custom import CUSTOM_OPERATORS, DOMAIN
 
-FAMILIES = (elementwise, products, windows, normalisation, quantised, embeddings, shapes, fills)
+FAMILIES = (elementwise, reductions, products, windows, normalisation, quantised, embeddings, shapes, fills)
 PLAIN: dict[str, Translator] = {name: each for family in FAMILIES for name, each in family.OPERATORS.items()}
 OPERATORS = PLAIN | {name: (PLAIN | quantised.FUSED)[fake.twin] for name, fake in FAKES.items()}
 
 
+class Training(Unsupported):
+    """Asks for gradients. A test that does is skipped."""
+
+
 def known_types() -> list[str]:
     return [*OPERATORS, *CUSTOM_OPERATORS]
+
+
+def unknown_operator(op_type: str) -> Error:
+    if op_type.endswith("Gradient"):
+        return Training(f"{op_type} computes gradients, and fakelowp's Caffe2 operators are for inference")
+    error = unknown("Caffe2 operator", op_type, known_types())
+    return Error(re.sub("choose from .*", "docs/caffe2.md lists those that fakelowp has", str(error)))
 
 
 def is_custom(op_type: str) -> bool:
@@ -36,7 +50,7 @@ def check(step: NetStep) -> None:
     if is_custom(step.op.type):
         return
     if step.op.type not in OPERATORS:
-        raise unknown("Caffe2 operator", step.op.type, known_types())
+        raise unknown_operator(step.op.type)
     operator = OPERATORS[step.op.type]
     for kind, names, wanted in (
         ("inputs", step.inputs, operator.inputs),

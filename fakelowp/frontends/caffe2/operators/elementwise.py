@@ -9,7 +9,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from fakelowp.errors import Error, Unsupported, unknown
 from fakelowp.frontends.caffe2.blobs import DTYPES, dtype_of
-from fakelowp.frontends.caffe2.draft import Site, Translator, plain
+from fakelowp.frontends.caffe2.draft import Site, Translator, composed, plain
 from fakelowp.frontends.caffe2.schema import TensorProto
 from fakelowp.profiles.formats import FP16
 
@@ -17,11 +17,15 @@ from fakelowp.profiles.formats import FP16
 UNARY = {
     **{op: op for op in ("Relu", "Sigmoid", "Tanh", "Swish", "Mish", "Softplus", "Softsign", "Exp", "Log")},
     **{op: op for op in ("Sqrt", "Reciprocal", "Abs", "Sign", "Floor", "Ceil", "Sin", "Cos", "Erf", "Not")},
+    **{op: op for op in ("Log1p", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh")},
     "Neg": "Negative",
     "Identity": "Copy",
 }
 BINARY = {
-    **{op: op for op in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")},
+    **{
+        op: op
+        for op in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
+    },
     "Equal": "EQ",
     "Less": "LT",
     "LessOrEqual": "LE",
@@ -62,11 +66,76 @@ def _aligned(site: Site, first: tuple[int, ...], second: tuple[int, ...]) -> tup
     return second + (1,) * (len(first) - axis - len(second))
 
 
-def _equal_shapes(op: str, site: Site) -> None:
+def require_one_shape(site: Site) -> tuple[int, ...]:
     if len({site.shape(name) for name in site.inputs}) > 1:
         shapes = ", ".join(f"{name!r} {list(site.shape(name))}" for name in site.inputs)
         raise Error(f"the inputs must have one shape, not {shapes}")
+    return site.shape(site.inputs[0])
+
+
+def _equal_shapes(op: str, site: Site) -> None:
+    require_one_shape(site)
     site.finish(op, *site.inputs)
+
+
+def _extreme(beats: str, site: Site, best: str, *others: str) -> str:
+    """The earlier value stays unless it is beaten, so a NaN survives only in the first input."""
+    require_one_shape(site)
+    for other in others:
+        best = site("Where", site(beats, other, best), other, best)
+    return best
+
+
+def _where(site: Site, condition: str, a: str, b: str) -> str:
+    if site.arguments.integer("broadcast_on_rows", 0):
+        condition = site.reshaped("rows", condition, (*site.shape(a)[:1], *[1] * (site.rank(a) - 1)))
+    else:
+        require_one_shape(site)
+    return site("Where", condition, a, b)
+
+
+def _cube_root(site: Site, x: str) -> str:
+    return site("Mul", site("Sign", x), site("Pow", site("Abs", x), 1 / 3))
+
+
+def _modulo(site: Site, x: str) -> str:
+    if not (divisor := site.arguments.integer("divisor", 0)):
+        raise Error("it needs a divisor other than 0")
+    follows = site.arguments.integer("sign_follow_divisor", 0)
+    return site("Mod", x, np.array(divisor, site.dtype(x)), fmod=int(not follows))
+
+
+def _count(site: Site, x: str, comparison: str, argument: str) -> str:
+    """For each element, how many of the argument's values it compares to in this way."""
+    hits = site(comparison, site("Unsqueeze", x, [-1]), site.arguments.numbers(argument, site.dtype(x)))
+    return site.reduced("ReduceSum", site.cast(hits, np.int32), [-1])
+
+
+def _linear(site: Site, x: str, *parameters: str) -> str:
+    shape = site.shape(x)
+    w, b = (site.reshaped("row", name, shape[site.axis(len(shape), 1) :]) for name in parameters)
+    return site("Add", site("Mul", x, w), b)
+
+
+def _box_cox(site: Site, x: str, *parameters: str) -> str:
+    power, shift = (site.reshaped("row", name, site.shape(x)[1:]) for name in parameters)
+    base, is_log = site("Max", site("Add", x, shift), 1e-6), site("Equal", power, 0.0)
+    divisor = site("Add", power, site.cast(is_log, site.dtype(x)))
+    return site(
+        "Where", is_log, site("Log", base), site("Div", site("Sub", site("Pow", base, power), 1.0), divisor)
+    )
+
+
+def _weighted_sum(site: Site, *inputs: str) -> str:
+    pairs = zip(inputs[::2], inputs[1::2], strict=True)
+    return site("Sum", *(site("Mul", x, site.reshaped("weight", w, ())) for x, w in pairs))
+
+
+def _sum_like(site: Site, x: str, like: str) -> str:
+    shape, kept = site.shape(x), _aligned(site, site.shape(x), site.shape(like))
+    kept = (1,) * (len(shape) - len(kept)) + kept
+    total = site.reduced("ReduceSum", x, (axis for axis, size in enumerate(kept) if size == 1))
+    return site.reshaped("like", total, site.shape(like))
 
 
 def _scalar(site: Site, argument: str, default: float) -> str:
@@ -158,6 +227,7 @@ _ONE_TO_ONE: dict[str, Callable[[Site], None]] = {
     "IsNaN": lambda site: site.finish(
         "Cast", site.step("is_nan", "IsNaN", *site.inputs), to=OnnxTensor.UINT8
     ),
+    "ThresholdedRelu": plain("ThresholdedRelu", alpha=1),
     "Selu": _selu,
     "Gelu": _gelu,
     "Logit": _logit,
@@ -170,8 +240,24 @@ _ONE_TO_ONE: dict[str, Callable[[Site], None]] = {
 OPERATORS = {
     **{name: Translator("X -> Y", translate) for name, translate in _ONE_TO_ONE.items()},
     **{name: Translator("A B -> Y", partial(_binary, op)) for op, name in BINARY.items()},
-    **{op: Translator("X... -> Y", partial(_equal_shapes, op)) for op in VARIADIC},
-    "Where": Translator("condition A B -> Y", partial(_equal_shapes, "Where")),
+    **{op: Translator("X... -> Y", partial(_equal_shapes, op)) for op in ("Sum", "Mean")},
+    "Max": composed("X... -> Y", partial(_extreme, "Greater")),
+    "Min": composed("X... -> Y", partial(_extreme, "Less")),
+    "Where": composed("condition A B -> Y", _where),
+    "NE": composed("A B -> Y", lambda site, *ab: site("Not", site.through(partial(_binary, "Equal"), *ab))),
+    "Cube": composed("X -> Y", lambda site, x: site("Mul", site("Mul", x, x), x)),
+    "Cbrt": composed("X -> Y", _cube_root),
+    "ReluN": composed("X -> Y", lambda site, x: site("Clip", x, 0.0, site.arguments.number("n", 6))),
+    "ReplaceNaN": composed(
+        "X -> Y", lambda site, x: site("Where", site("IsNaN", x), _scalar(site, "value", 0), x)
+    ),
+    "Mod": composed("X -> Y", _modulo),
+    "Bucketize": composed("X -> Y", lambda site, x: _count(site, x, "Greater", "boundaries")),
+    "IsMemberOf": composed("X -> Y", lambda site, x: site.cast(_count(site, x, "Equal", "value"), bool)),
+    "ElementwiseLinear": composed("X w b -> Y", _linear),
+    "BatchBoxCox": composed("X lambda1 lambda2 -> Y", _box_cox),
+    "WeightedSum": composed("X weight... -> Y", _weighted_sum),
+    "SumReduceLike": composed("X B -> Y", _sum_like),
     "Pow": Translator("X exponent? -> Y", _power),
     "PRelu": Translator("X slope -> Y", _prelu),
     "Dropout": Translator("X -> Y _mask?", _dropout),

@@ -1,11 +1,13 @@
-"""Sums of rows of a table, and row-wise quantisation."""
+"""Sums of rows of a table, row-wise quantisation, and lists of sparse features."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from fakelowp.errors import Error
-from fakelowp.frontends.caffe2.draft import Site, Translator
+from fakelowp.frontends.caffe2.draft import Site, Translator, composed
+from fakelowp.graph.shapes import checked_shape
 
 TABLE_SUFFIXES = {0: "", 8: "Fused8BitRowwise", 4: "Fused4BitRowwise"}
 
@@ -15,12 +17,91 @@ def _sparse_lengths(site: Site, bits: int, mean: int) -> None:
     site.finish("SparseLengthsReduce", table, indices, lengths, *weights, bits=bits, mean=mean)
 
 
-def _lengths_sum(site: Site) -> None:
-    data, lengths = site.inputs
+def _by_lengths(mean: int, site: Site, data: str, *rest: str) -> str:
     if not (shape := site.shape(data)):
         raise Error(f"{data!r} is a scalar, so it has no rows to sum")
-    rows = site.constant("rows", np.arange(shape[0]))
-    site.finish("SparseLengthsReduce", data, rows, lengths, bits=0, mean=0)
+    return site("SparseLengthsReduce", data, np.arange(shape[0]), *rest[::-1], bits=0, mean=mean)
+
+
+def _with_separate_scales(mean: int, site: Site, codes: str, *rest: str) -> str:
+    *weights, indices, lengths, scales = rest
+    table = np.hstack([site.weight(codes), site.weight(scales).astype("<f4").view(np.uint8)])
+    return site("SparseLengthsReduce", table, indices, lengths, *weights, bits=8, mean=mean)
+
+
+def _to_codes_and_scales(site: Site, x: str) -> list[str]:
+    site.pinned, rows = "fp32", site("Flatten", x)
+    low, high = (site.reduced(op, rows, [1], keepdims=1) for op in ("ReduceMin", "ReduceMax"))
+    span = site("Sub", high, low)
+    scale = site("Where", site("Less", span, 1e-10), np.float32(1), site("Div", span, 255.0))
+    levels = site("Floor", site("Add", site("Mul", site("Sub", rows, low), site("Reciprocal", scale)), 0.5))
+    return [
+        site.reshaped("codes", site.cast(levels, np.uint8), site.shape(x)),
+        site("Concat", scale, low, axis=1),
+    ]
+
+
+def _from_codes_and_scales(site: Site, codes: str, scales: str) -> str:
+    site.pinned = "fp32"
+    scale, bias = site.several(2, "Split", scales, axis=1, num_outputs=2)
+    rows = site("Add", site("Mul", site.cast(site("Flatten", codes), np.float32), scale), bias)
+    return site.reshaped("values", rows, site.shape(codes))
+
+
+def _segment_places(site: Site, lengths: str) -> list[str]:
+    return site.several(2, "SegmentPlaces", lengths)
+
+
+def _ranges(site: Site, lengths: str) -> str:
+    column = site("Unsqueeze", lengths, [1])
+    return site("Concat", site("CumSum", column, 0, exclusive=1), column, axis=1)
+
+
+def _gather_ranges(site: Site, data: str, ranges: str) -> list[str]:
+    starts, lengths = (site("Gather", site.cast(ranges, np.int32), at, axis=2) for at in (0, 1))
+    segments, places = _segment_places(site, site("Reshape", lengths, [-1]))
+    indices = site("Add", site("Gather", site("Reshape", starts, [-1]), segments), places)
+    return [site("Gather", data, indices), site.reduced("ReduceSum", lengths, [1])]
+
+
+def _sparse_to_dense(site: Site, indices: str, values: str, like: str = "") -> str:
+    count = site.shape(like)[0] if like else site.arguments.integer("output_first_dim", 0)
+    order, lengths = site.several(2, "GroupIndices", indices, count=count)
+    if (dtype := site.dtype(values)).kind == "f":
+        return site("SparseLengthsReduce", values, order, lengths, bits=0, mean=0)
+    # Each sum of integers is the difference of two running sums.
+    running = site(
+        "CumSum",
+        site("Concat", np.zeros((1, *site.shape(values)[1:]), dtype), site("Gather", values, order), axis=0),
+        0,
+    )
+    return site("Sub", *(site("Gather", running, site("CumSum", lengths, 0, exclusive=at)) for at in (0, 1)))
+
+
+def _picked(site: Site, indices: str, values: str, default: str, lengths: str, wanted: Any) -> list[str]:
+    """For each segment and wanted index, its last value or else the default, and whether there was one."""
+    places = site("LastPlaces", indices, lengths or [site.shape(indices)[0]], wanted)
+    places = places if lengths else site("Squeeze", places, [0])
+    choices = site("Concat", values, site("Unsqueeze", default, [0]), axis=0)
+    return [site("Gather", choices, places), site("GreaterOrEqual", places, 0)]
+
+
+def _dense_mask(site: Site, indices: str, values: str, default: str, lengths: str = "") -> list[str]:
+    return _picked(site, indices, values, default, lengths, site.arguments.integers("mask"))
+
+
+def _batch_to_dense(site: Site, lengths: str, indices: str, values: str, like: str = "") -> str:
+    if (width := site.shape(like)[1] if like else site.arguments.integer("dense_last_dim", 0)) < 1:
+        raise Error("it needs dense_last_dim, or a fourth input of the result's shape")
+    default = site.constant("default", site.arguments.number("default_value", 0), site.dtype(values))
+    return _picked(site, indices, values, default, lengths, np.arange(*checked_shape([width])))[0]
+
+
+def _fill_examples(site: Site, data: str, indicator: str) -> str:
+    """The rows of the data go, in order, where the indicator is not zero."""
+    marks = site.cast(site.cast(indicator, bool), np.int64)
+    rows = site("Concat", np.zeros((1, *site.shape(data)[1:]), site.dtype(data)), data, axis=0)
+    return site("Gather", rows, site("Mul", site("CumSum", marks, 0), marks))
 
 
 def _convert(op: str, bits: int, site: Site) -> None:
@@ -36,7 +117,28 @@ OPERATORS = {
         for kind, weights in (("Sum", ""), ("WeightedSum", "weights "), ("Mean", ""))
         for bits, suffix in TABLE_SUFFIXES.items()
     },
-    "LengthsSum": Translator("data lengths -> Y", _lengths_sum),
+    **{
+        name: composed(f"{blobs} -> Y", partial(formula, int(kind == "Mean")))
+        for kind, weights in (("Sum", ""), ("WeightedSum", "weights "), ("Mean", ""))
+        for name, blobs, formula in (
+            (f"Lengths{kind}", f"data {weights}lengths", _by_lengths),
+            (
+                f"SparseLengths{kind}8BitsRowwise",
+                f"table {weights}indices lengths scales",
+                _with_separate_scales,
+            ),
+        )
+    },
+    "FloatToRowwiseQuantized8Bits": composed("X -> table scales", _to_codes_and_scales),
+    "Rowwise8BitQuantizedToFloat": composed("table scales -> Y", _from_codes_and_scales),
+    "LengthsToSegmentIds": composed("lengths -> Y", _segment_places),
+    "LengthsRangeFill": composed("lengths -> Y", lambda site, lengths: _segment_places(site, lengths)[1]),
+    "LengthsToRanges": composed("lengths -> Y", _ranges),
+    "GatherRanges": composed("X ranges -> Y counts", _gather_ranges),
+    "SparseToDense": composed("indices values other? -> Y", _sparse_to_dense),
+    "SparseToDenseMask": composed("indices values default lengths? -> Y present?", _dense_mask),
+    "BatchSparseToDense": composed("lengths indices values other? -> Y", _batch_to_dense),
+    "FillExamplesWithIndicator": composed("X indicator -> Y", _fill_examples),
     **{
         f"FloatToFused{bits}BitRowwiseQuantized": Translator(
             "X -> table", partial(_convert, "RowwiseQuantize", bits)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fakelowp.errors import Error
+from fakelowp.errors import Error, Unsupported
 from fakelowp.frontends.caffe2 import flags
 from fakelowp.frontends.caffe2.draft import Site
 
@@ -91,6 +91,8 @@ def pin_of(op_type: str, shapes: Sequence[tuple[int, ...] | None] = ()) -> str:
 
 def check_fake(site: Site) -> None:
     """Pinned arithmetic leaves float64 alone, which only DivFakeFp16 means to do."""
+    if "SpatialBN" in site.op.type and not site.arguments.integer("is_test", 0):
+        raise Unsupported("only inference is implemented, so is_test must be 1")
     wide = [name for name in site.inputs if site.dtype(name) == np.float64]
     if wide and not (site.op.type == "DivFakeFp16" and len(wide) == len(site.inputs)):
         raise Error(f"{wide[0]!r} is float64, but fake operators take float32")

@@ -97,6 +97,8 @@ def _msra(site: Site, shape: Shape) -> np.ndarray:
 _MAKERS: dict[str, Maker] = {
     "GivenTensorFill": partial(_given, np.float32),
     "GivenTensorDoubleFill": partial(_given, np.float64),
+    "GivenTensorFp16Fill": partial(_given, np.float16),
+    "Float16ConstantFill": lambda site, shape: np.full(shape, site.arguments.number("value", 0), np.float16),
     "GivenTensorBoolFill": partial(_given, np.bool_),
     "GivenTensorInt16Fill": partial(_given, np.int16),
     "GivenTensorIntFill": partial(_given, np.int32),

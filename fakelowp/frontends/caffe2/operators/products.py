@@ -26,6 +26,8 @@ def dense_operands(site: Site, transposed: bool = False) -> tuple[str, str, str,
             f"{w!r} has the shape {list(given)}, but {x!r} {list(shape)} split at axis {axis} "
             f"and {b!r} {list(site.shape(b))} call for {list(wanted)}"
         )
+    if site.dtype(w) == np.float16 and site.dtype(x) == np.float32 and w in site.draft.constants:
+        w = site.constant("weight", site.weight(w), np.float32)  # packed, which does not make the net mixed
     matrices = as_matrix(site, "rows", x, axis), site.reshaped("weight", w, wanted)
     return *matrices, site.reshaped("bias", b, (n,)), (*shape[:axis], n)
 

@@ -17,7 +17,7 @@ def _reshape(site: Site) -> None:
         shape = np.broadcast_to(0, old).reshape(sizes).shape
     except ValueError:
         raise Error(f"{x!r} {list(old)} cannot take the shape {list(wanted)}") from None
-    site.fill(1, np.array(old, np.int64))
+    site.fill(1, np.array(old, site.dtype(site.inputs[1]) if site.inputs[1:] else np.int64))
     site.finish("Reshape", x, site.constant("shape", shape), allowzero=1)
 
 

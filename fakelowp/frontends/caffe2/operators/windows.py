@@ -1,10 +1,14 @@
 """Convolutions and pools."""
 
+import math
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fakelowp.errors import Error, Unsupported
-from fakelowp.frontends.caffe2.draft import Site, Translator
+from fakelowp.frontends.caffe2.draft import Site, Translator, composed
+from fakelowp.graph.shapes import checked_shape
 from fakelowp.graph.windows import place_windows
 
 # By the argument legacy_pad. The fourth kind is Caffe's pooling, which rounds the output's size up.
@@ -51,6 +55,13 @@ def _placement(site: Site) -> dict[str, Any]:
 
 def _convolution(op: str, site: Site) -> None:
     x, w, *bias = site.inputs
+    site.finish_in_order(
+        op, x, site.to_channels_first("filter", w), *bias, **convolution_attributes(op, site)
+    )
+
+
+def convolution_attributes(op: str, site: Site) -> dict[str, Any]:
+    x, w = site.inputs[:2]
     rank, attributes = _spatial_rank(site), _placement(site)
     if "ceil_mode" in attributes or (op == "ConvTranspose" and "auto_pad" in attributes):
         raise Unsupported(f"legacy_pad={site.arguments.integer('legacy_pad', 0)} is not implemented")
@@ -63,11 +74,10 @@ def _convolution(op: str, site: Site) -> None:
         )
     if op == "ConvTranspose":
         attributes["output_padding"] = _per_axis(site, "adj", "hw", rank, 0)
-    group = site.arguments.integer("group", 1)
-    site.finish_in_order(op, x, site.to_channels_first("filter", w), *bias, group=group, **attributes)
+    return {"group": site.arguments.integer("group", 1), **attributes}
 
 
-def _pool(op: str, site: Site) -> None:
+def _pool(op: str, site: Site, **fixed: Any) -> None:
     rank = _spatial_rank(site)
     if site.arguments.integer("global_pooling", 0):
         site.finish_in_order(f"Global{op}", *site.inputs)
@@ -75,7 +85,7 @@ def _pool(op: str, site: Site) -> None:
     kernel = _per_axis(site, "kernel", "hw", rank, 0)
     if min(kernel) < 1:
         raise Error("it needs a kernel, or global_pooling=1")
-    attributes = _placement(site)
+    attributes = _placement(site) | fixed
     # If the net leaves it out, so does the node, because Glow assumes another value.
     if op == "AveragePool" and "count_include_pad" in site.arguments:
         attributes["count_include_pad"] = site.arguments.integer("count_include_pad", 0)
@@ -98,10 +108,60 @@ def _with_overhang_as_padding(
     }
 
 
+def _spatial_axes(site: Site) -> range:
+    first = 1 if site.is_channels_last() else 2
+    return range(first, first + _spatial_rank(site))
+
+
+def _lp_pool(site: Site, x: str) -> str:
+    p, sizes = site.arguments.number("p", 2), [site.shape(x)[axis] for axis in _spatial_axes(site)]
+    kernel = (
+        sizes
+        if site.arguments.integer("global_pooling", 0)
+        else _per_axis(site, "kernel", "hw", len(sizes), 0)
+    )
+    mean = site.through(partial(_pool, "AveragePool", count_include_pad=1), site("Pow", site("Abs", x), p))
+    return site("Pow", site("Mul", mean, float(math.prod(kernel))), 1 / p)
+
+
+def _resize_nearest(site: Site, x: str, given: str = "") -> str:
+    scales: Any = [site.arguments.number(f"{side}_scale", 1) for side in ("height", "width")]
+    scales = site.weight(given).ravel() if given else np.float32(scales)
+    if not all(0 < scale < math.inf for scale in scales):
+        raise Error(f"the scales must be positive, not {scales.tolist()}")
+    for axis, scale in zip(_spatial_axes(site), scales, strict=True):
+        size = site.shape(x)[axis]
+        (count,) = checked_shape([int(np.float32(size) * scale)])
+        x = site(
+            "Gather", x, np.minimum(np.int64(np.arange(count, dtype=np.float32) / scale), size - 1), axis=axis
+        )
+    return x
+
+
+def _pad_image(site: Site, x: str) -> str:
+    pads, value = _per_axis(site, "pad", "tlbr", 4, 0), site.arguments.number("value", 0)
+    return site("Pad", x, pads, value, _spatial_axes(site), mode=site.arguments.text("mode", "constant"))
+
+
+def _shuffle_channels(site: Site, x: str) -> str:
+    axis, groups = site.rank(x) - 1 if site.is_channels_last() else 1, site.arguments.integer("group", 1)
+    if groups < 1 or (channels := site.shape(x)[axis]) % groups:
+        raise Error(f"the channels of {x!r} {list(site.shape(x))} cannot be cut into {groups} groups")
+    return site("Gather", x, np.arange(channels).reshape(groups, -1).T.ravel(), axis=axis)
+
+
 _RANKS = ("", "1D", "2D", "3D")
 
 OPERATORS = {
     **{f"Conv{rank}": Translator("X W b? -> Y", partial(_convolution, "Conv")) for rank in _RANKS},
+    "ConvRelu": composed(
+        "X W b? -> Y",
+        lambda site, *inputs: site("Relu", site.through(partial(_convolution, "Conv"), *inputs)),
+    ),
+    "LpPool": composed("X -> Y", _lp_pool),
+    "ResizeNearest": composed("X scales? -> Y", _resize_nearest),
+    "PadImage": composed("X -> Y", _pad_image),
+    "ChannelShuffle": composed("X -> Y", _shuffle_channels),
     "ConvTranspose": Translator("X W b? -> Y", partial(_convolution, "ConvTranspose")),
     **{
         op + rank: Translator("X -> Y", partial(_pool, op))
