@@ -24,6 +24,7 @@ _MODULES = {
     "caffe2.python.fakefp16_transform_lib": "transform",
     "caffe2.python.hypothesis_test_util": "test_cases",
     "caffe2.python.hip_test_util": "test_cases",
+    "caffe2.python.mkl_test_util": "test_cases",
     "caffe2.python.test_util": "test_cases",
     "caffe2.python._import_c_extension": None,
     "caffe2.python.brew": "brew",

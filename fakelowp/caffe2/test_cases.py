@@ -3,7 +3,7 @@
 import unittest
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, wraps
 from inspect import isfunction
 from types import SimpleNamespace
@@ -123,9 +123,9 @@ class HypothesisTestCase(TestCase):
         """The operator gives what `reference(*inputs)` gives."""
         outputs, wanted = runOpOnInput(device_option, op, inputs), reference(*inputs)
         positions = outputs_to_check or range(len(op.output))
-        if not isinstance(wanted, tuple | list) or len(wanted) != len(positions):
+        if not isinstance(wanted, tuple | list) or len(wanted) < len(positions):
             raise AssertionError(f"the reference must return a tuple or a list of {len(positions)} outputs")
-        for at, want in zip(positions, wanted, strict=True):
+        for at, want in zip(positions, wanted, strict=not outputs_to_check):
             where = f"output {op.output[at]} of {op.type}"
             np.testing.assert_allclose(
                 outputs[at], want, threshold, threshold if atol is None else atol, err_msg=where
@@ -203,3 +203,6 @@ class HypothesisTestCase(TestCase):
 
 class SerializedTestCase(HypothesisTestCase):
     """Caffe2's also compared with outputs stored in its own source tree, which is left out here."""
+
+    def set_disable_serialized_check(self, value: bool) -> nullcontext[None]:
+        return nullcontext()

@@ -202,14 +202,14 @@ def InferShapesAndTypes(
     blob_types: Mapping[Any, int] | None = None,
 ) -> tuple[dict[str, list[int]], dict[str, int]]:
     """From the given shapes, or else the workspace's blobs. What does not follow from those is left out."""
-    draft = draft_for(
-        {}, {} if blob_dimensions else {k: v for k, v in current().blobs.items() if v is not None}
-    )
+    steps, latest = single_assignment([op for net in nets for op in as_net(net).op])
+    written = {name for step in steps for name in step.outputs}
+    blobs = {name: blob for name, blob in current().blobs.items() if blob is not None and name not in written}
+    draft = draft_for({}, {} if blob_dimensions else blobs)
     for name, sizes in (blob_dimensions or {}).items():
         draft.add_inputs({str(name): TensorType(dtype_of((blob_types or {}).get(name, 1)), tuple(sizes))})
     given = {name: name for name in draft.names}
-    steps, latest = single_assignment([op for net in nets for op in as_net(net).op])
-    draft.names.update(name for step in steps for name in step.outputs)
+    draft.names.update(written)
     for step in steps:
         with suppress(Unsupported):
             translate(draft, step)

@@ -14,7 +14,7 @@ SEEDS = range(6)
 # Random fills draw other numbers, and packed weights are opaque blobs that cannot be fetched.
 INCOMPARABLE = {"UniformFill", "UniformIntFill", "GaussianFill", "XavierFill", "MSRAFill"}
 INCOMPARABLE |= {"FbGemmPack", "FbFCPacked", "Int8FCPackWeight"}
-# Open-source Caffe2 lacks these, which Glow loads. tests/frontends/test_caffe2_nets.py has their values.
+# Open-source Caffe2 lacks these, which Glow loads. tests/caffe2/test_programs.py has their values.
 INCOMPARABLE |= {"GivenTensorFp16Fill", "FillExamplesWithIndicator"}
 # Caffe2 computes these in fixed point, and we in floats.
 WITHIN_A_CODE = {"Int8AveragePool", "Int8AveragePoolRelu", "Int8Softmax"}
@@ -114,6 +114,7 @@ def reductions(d):
     for op in ("DotProduct", "SquaredL2Distance", "L1Distance", "CosineSimilarity"):
         yield from (call(op, x, d.floats()), call(op, matrix[0], matrix[1]))
     yield from (call("RowwiseMax", x[0]), call("ColwiseMax", x[0]), call("AveragedLoss", matrix[0]))
+    yield call("SumElementsInt", labels)
     yield from (call("LpNorm", x, p=1), call("LabelCrossEntropy", abs(matrix), labels))
     yield from (call("TopK", np.rint(x), outputs=3, k=k, axis=axis) for k, axis in ((2, -1), (9, 1)))
     yield call("SoftmaxWithLoss", matrix, labels, d.positive(d.n), outputs=2, scale=2.0)
@@ -292,6 +293,11 @@ def shapes(d):
     yield call("Slice", x, starts=[0, 1, 0, 0], ends=[-1, -2, -1, -1])
     yield from (call("Gather", x, d.whole(d.n, 2, 3)), call("BatchGather", x, d.whole(d.c, 5)))
     yield call("Gather", x, d.whole(d.h, 4), axis=2)
+    yield call("BatchGather", x, d.whole(d.c, d.n, 2), match_outer=1)
+    yield from (
+        call("Tile", x, np.int32([2]), np.int32([1])),
+        call("Reshape", x[:0], outputs=2, shape=[0, -1]),
+    )
 
 
 def fills(d):

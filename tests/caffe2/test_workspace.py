@@ -83,7 +83,6 @@ def test_predictor():
     [
         (op("Fp16FCAcc32NPI X X X -> Y"), "did you mean 'Fp16FCAcc32NNPI'"),
         (op("Relu x -> Y"), "unknown blob 'x' in the inputs of Relu; did you mean 'X'"),
-        (op("BatchGather X X -> Y", match_outer=1), "match_outer=1 is not implemented"),
         (op("FC X X -> Y"), "has 2 inputs, but the operator is X W b -> Y"),
         (op("FC X X row -> Y"), r"'X' has the shape \[2, 3\].*call for \[3, 3\]"),
         (op("BatchMatMul X X -> Y"), "cannot be multiplied"),

@@ -23,6 +23,8 @@ SINGLE = [
     name for name, each in OPERATORS.all.items() if each.implementations == 1 and Trait.OWN not in each.traits
 ]
 TESTED_APART = {"If", "Loop", "Scan", *names_with(Trait.RANDOM)}
+# By tests/backends/test_caffe2_operators.py, through the operators that are made of them.
+HELD_TO_CAFFE2 = ("SegmentPlaces", "GroupIndices", "LastPlaces")
 
 
 class Draw:
@@ -175,7 +177,7 @@ def test_it_gives_what_onnx_gives(op):
 
 def test_they_are_listed_as_such():
     rows = json.loads(cli("list", "operators", "--json").stdout)["operators"]
-    assert {row["name"] for row in rows if row["implementations"] == 1} == set(SINGLE)
+    assert {row["name"] for row in rows if row["implementations"] == 1} == {*SINGLE, *HELD_TO_CAFFE2}
     section = (
         (ROOT / "docs/models.md").read_text().partition("only one implementation")[2].partition("\n## ")[0]
     )

@@ -29,7 +29,7 @@ from fakelowp.graph import Graph, Tensors, TensorType
 Program = Callable[[Tensors], Tensors]
 
 _MOST_PROGRAMS = 16
-_DECIDE_SHAPES = ("shape", "sizes", "starts", "ends", "like")
+_DECIDE_SHAPES = ("shape", "sizes", "starts", "ends", "like", "tiles", "axis")
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ def _spatial_bn(site: Site, x: str, scale: str, bias: str, mean: str, variance: 
         if len(site.outputs) > 1:
             raise Error("with is_test=1 it has one output")
         return [normalise(mean, variance)]
+    if len(site.outputs) != 5:
+        raise Error("is_test must be 1, unless it has the five outputs of training")
     axis = site.rank(x) - 1 if site.is_channels_last() else 1
     others = [each for each in range(site.rank(x)) if each != axis]
     count = float(

@@ -136,7 +136,7 @@ OPERATORS = {
     },
     "RowwiseMax": composed("X -> Y", lambda site, x: site.reduced("ReduceMax", x, [2])),
     "ColwiseMax": composed("X -> Y", lambda site, x: site.reduced("ReduceMax", x, [1])),
-    "SumElements": composed("X -> Y", _total),
+    **dict.fromkeys(("SumElements", "SumElementsInt"), composed("X -> Y", _total)),
     "SumSqrElements": composed("X -> Y", lambda site, x: _total(site, site("Mul", x, x))),
     "AveragedLoss": composed("X -> Y", partial(_total, average=True)),
     "LpNorm": composed("X -> Y", _lp_norm),

@@ -5,14 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from fakelowp.errors import Error, Unsupported
+from fakelowp.errors import Error
 from fakelowp.frontends.caffe2.draft import Site, Translator
+from fakelowp.graph.shapes import axis_of
 
 
 def _reshape(site: Site) -> None:
     x = site.inputs[0]
     old, wanted = site.shape(x), site.whole_numbers("shape", 1)
     sizes = [old[axis] if size == 0 and axis < len(old) else size for axis, size in enumerate(wanted)]
+    if 0 in old and 0 in sizes:
+        sizes = [max(size, 0) for size in sizes]  # nothing tells what -1 stands for
     try:
         shape = np.broadcast_to(0, old).reshape(sizes).shape
     except ValueError:
@@ -97,15 +100,19 @@ def _slice(site: Site) -> None:
 
 
 def _gather(default_axis: int, site: Site) -> None:
+    x, indices = site.inputs
+    axis = site.axis(site.rank(x), default_axis)
     if site.arguments.integer("match_outer", 0):
-        raise Unsupported("match_outer=1 is not implemented")
-    site.finish("Gather", *site.inputs, axis=site.axis(site.rank(site.inputs[0]), default_axis))
+        site.finish("GatherND", x, site("Unsqueeze", site.cast(indices, np.int64), [-1]), batch_dims=axis)
+    else:
+        site.finish("Gather", x, indices, axis=axis)
 
 
 def _tile(site: Site) -> None:
-    repeats = [1] * site.rank(site.inputs[0])
-    repeats[site.axis(len(repeats), 0)] = site.arguments.integer("tiles", 1)
-    site.finish("Tile", *site.inputs, site.constant("repeats", repeats))
+    repeats = [1] * site.rank(x := site.inputs[0])
+    axis = site.whole_numbers("axis", 2)[0] if site.inputs[2:] else site.axis(len(repeats), 0)
+    repeats[axis_of(axis, len(repeats))] = (*site.whole_numbers("tiles", 1), 1)[0]
+    site.finish("Tile", x, site.constant("repeats", repeats))
 
 
 def _shape(site: Site) -> None:
@@ -133,7 +140,7 @@ OPERATORS = {
     "Slice": Translator("X starts? ends? -> Y", _slice),
     "Gather": Translator("X indices -> Y", partial(_gather, 0)),
     "BatchGather": Translator("X indices -> Y", partial(_gather, 1)),
-    "Tile": Translator("X -> Y", _tile),
+    "Tile": Translator("X tiles? axis? -> Y", _tile),
     "Shape": Translator("X -> Y", _shape),
     "Size": Translator("X -> Y", _size),
 }
