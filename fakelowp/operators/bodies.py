@@ -10,14 +10,14 @@ import numpy as np
 from fakelowp.errors import Unsupported, unknown
 from fakelowp.graph.builder import Builder
 from fakelowp.graph.nodes import Node, TensorType
-from fakelowp.operators.products.records import MATMUL
 from fakelowp.profiles.formats import format_of
-from fakelowp.records import Trait, record
+from fakelowp.records import Operator, Trait, record
 
 Body = Callable[..., Any]
 
 # The facts of an operator whose body multiplies matrices.
-MULTIPLIES: dict[str, Any] = {"more_knobs": (*MATMUL.knobs, "bias", "conv_order", "padding")}
+_PRODUCT = Operator("", Trait.PRODUCT | Trait.SUMS)
+MULTIPLIES: dict[str, Any] = {"more_knobs": (*_PRODUCT.knobs, "bias", "conv_order", "padding")}
 
 
 def composite(

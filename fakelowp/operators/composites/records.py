@@ -116,7 +116,7 @@ def _cumulative_product(b: Builder, x: str, axis: str, *, exclusive: int = 0, re
     return b("Concat", *[*accumulate(factors, partial(b, "Mul", step="product"))][::order], axis=along)
 
 
-def determinant(x: np.ndarray) -> np.ndarray:
+def _det(x: np.ndarray) -> np.ndarray:
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise Error(f"it takes square matrices, not the shape {list(x.shape)}")
     return np.asarray(np.linalg.det(x.astype(np.float64)))
@@ -124,7 +124,7 @@ def determinant(x: np.ndarray) -> np.ndarray:
 
 @composite("Det", Trait.COMPUTES | Trait.STAYS_WIDE)
 def _determinant(b: Builder, x: str) -> str:
-    return b.host(determinant, x, result="data")
+    return b.host(_det, x, result="data")
 
 
 @composite("EyeLike", Trait.NONE, typed_by="dtype")
