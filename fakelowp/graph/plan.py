@@ -198,15 +198,16 @@ def _step(
     declared = (floats[data[0]].format if data else None) or FP32
     if typed is not None and not node.has(Trait.QUANTISES):
         declared = format_of(typed) or declared
-    first = declared
+    of_data = declared
     if "state" in operator.results:
-        declared = max([floats[at].format or first for at in data], key=lambda each: each.mantissa_bits)
+        declared = max([floats[at].format or of_data for at in data], key=lambda each: each.mantissa_bits)
     arithmetic = arithmetic_of(node, declared)
     if arithmetic.unquantised:
         arithmetic = _quantising(node, inputs, arithmetic)
     kinds = map(operator.result, range(len(node.outputs)))
     formats = [
-        declared if kind == "state" else _format_of_result(kind, first, bool(data), floats) for kind in kinds
+        declared if kind == "state" else _format_of_result(kind, of_data, bool(data), floats)
+        for kind in kinds
     ]
     if typed is not None:
         formats[0] = format_of(typed)

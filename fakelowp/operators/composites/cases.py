@@ -96,7 +96,7 @@ def _rotary(op: str, s: Sketch) -> None:
     )
     if "." in op and s.rarely("has an offset", 3):
         places = s.feed("offset", s.integers("offset", (1,), 8))
-    how = {
+    how: dict[str, Any] = {
         "rotary_embedding_dim": turned,
         "num_heads": heads,
         "interleaved": s.pick("interleaved", (None, 1)),

@@ -19,10 +19,11 @@ from fakelowp.operators.quantising.records import (
     along,
     centred,
     decoded,
+    dynamic_product,
     encoded,
     product,
-    quantise_dynamically,
     requantised,
+    to_floats,
 )
 from fakelowp.records import Role, Trait
 
@@ -405,11 +406,6 @@ def _gather_blocks(
     return b("Gather", decoded(b, parts[0], *spread), places, axis=gather_axis)
 
 
-def _to_floats(b: Builder, sums: str, x_scale: str, w_scale: str, bias: str) -> str:
-    wide = b.at(WIDE)
-    return _biased(b, wide("Mul", sums, wide("Mul", x_scale, w_scale), step="dequantised"), bias)
-
-
 @_fused(
     "MatMulIntegerToFloat",
     FROM_CODES,
@@ -420,7 +416,7 @@ def _to_floats(b: Builder, sums: str, x_scale: str, w_scale: str, bias: str) -> 
 def _integer_matmul(
     b: Builder, x: str, w: str, x_scale: str, w_scale: str, x_zero: str = "", w_zero: str = "", bias: str = ""
 ) -> str:
-    return _to_floats(b, product(b, x, w, along(b, x_zero), w_zero), along(b, x_scale), w_scale, bias)
+    return to_floats(b, product(b, x, w, along(b, x_zero), w_zero), along(b, x_scale), w_scale, bias)
 
 
 @_fused(
@@ -429,15 +425,14 @@ def _integer_matmul(
     roles=(DATA, CODES, INDEX, INDEX, DATA),
     **_UNKNOWN_SHAPE,
 )
-def _dynamic_matmul(b: Builder, x: str, w: str, w_scale: str, w_zero: str = "", bias: str = "") -> str:
-    codes, scale, zero = quantise_dynamically(b, x)
-    return _to_floats(b, product(b, codes, w, zero, w_zero), scale, w_scale, bias)
+def _dynamic_matmul(b: Builder, *inputs: str) -> str:
+    return dynamic_product(b, *inputs)
 
 
 @_fused("QAttention", FROM_CODES | _SUMS, roles=(CODES, CODES, DATA, *[INDEX] * 5, DATA), **_ATTENTION)
 def _integer_attention(b: Builder, *inputs: str, **how: Any) -> list[str]:
     x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = (*inputs, *[""] * 4)[:9]
-    projected = _to_floats(b, product(b, x, w, x_zero, w_zero), x_scale, w_scale, bias)
+    projected = to_floats(b, product(b, x, w, x_zero, w_zero), x_scale, w_scale, bias)
     return _self_attention(b, projected, mask, past, "", **how)
 
 

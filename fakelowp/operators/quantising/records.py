@@ -142,7 +142,7 @@ for _domain in ("", "com.microsoft."):
 
 
 @composite("DynamicQuantizeLinear", TO_CODES | Trait.STAYS_WIDE, results=("uint8", "float32", "uint8"))
-def quantise_dynamically(b: Builder, x: str) -> tuple[str, str, str]:
+def _quantise_dynamically(b: Builder, x: str) -> tuple[str, str, str]:
     wide, uint8 = b.at(WIDE), np.dtype(np.uint8)
     low = wide("Min", wide("ReduceMin", x, keepdims=0), 0)
     span = wide("Sub", wide("Max", wide("ReduceMax", x, keepdims=0), 0), low, step="range")
@@ -161,6 +161,17 @@ def _int32(b: Builder, sums: str) -> str:
 
 def product(b: Builder, x: str, w: str, x_zero: str, w_zero: str) -> str:
     return b.at(EXACT)("MatMul", centred(b, x, x_zero), centred(b, w, w_zero), step="sums")
+
+
+def to_floats(b: Builder, sums: str, x_scale: str, w_scale: str, bias: str) -> str:
+    wide = b.at(WIDE)
+    y = wide("Mul", sums, wide("Mul", x_scale, w_scale), step="dequantised")
+    return b("Add", y, bias, step="biased") if bias else y
+
+
+def dynamic_product(b: Builder, x: str, w: str, w_scale: str, w_zero: str = "", bias: str = "") -> str:
+    codes, scale, zero = _quantise_dynamically(b, x)
+    return to_floats(b, product(b, codes, w, zero, w_zero), scale, w_scale, bias)
 
 
 def _convolution(b: Builder, x: str, w: str, x_zero: str, w_zero: str, bias: str, **window: Any) -> str:

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from fakelowp.operators.quantising.cases import codes, grid
 from fakelowp.strategies.sketch import Drawn, Sketch, cases
 
 
@@ -46,3 +47,17 @@ def _layer(op: str, gates: int, s: Sketch) -> None:
 
 
 cases.update({op: partial(_layer, op, gates) for op, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4))})
+
+
+@cases("com.microsoft.DynamicQuantizeLSTM")
+def _quantised(s: Sketch) -> None:
+    times, batch, width, size = s.sizes(times=3, batch=3, width=17, size=9)
+    x = s.feed("x", s.values("x", (times, batch, width), dtype=np.float32))
+    weights = [
+        s.constant(label, codes(s, label, (1, terms, 4 * size), "uint8"))
+        for label, terms in (("w", width), ("r", size))
+    ]
+    bias = s.constant("b", s.values("b", (1, 8 * size), dtype=np.float32))
+    grids = [each for label in "wr" for each in grid(s, label, "uint8", (1,), 2**-9)]
+    inputs = [x, *weights, bias, *[None] * 4, *grids]
+    s.add("com.microsoft.DynamicQuantizeLSTM", inputs, (), also=("h", "c"), hidden_size=size)

@@ -9,6 +9,7 @@ import numpy as np
 from fakelowp.errors import Error
 from fakelowp.graph.builder import Builder
 from fakelowp.operators.bodies import MULTIPLIES, chosen, composite, part
+from fakelowp.operators.quantising.records import CODES, FROM_CODES, dynamic_product
 from fakelowp.records import Role, Trait
 
 # Each activation's operator, and the defaults of the parameters that it takes.
@@ -29,14 +30,10 @@ class _Direction(NamedTuple):
     """What a cell needs, for one direction of a layer."""
 
     b: Builder
-    weights: Sequence[str]  # the recurrent ones, and their bias, for each group of gates
-    biases: Sequence[str]
+    recur: Sequence[Callable[[str], str]]  # the recurrent product and its bias, for each group of gates
     peepholes: Sequence[str]
     activations: Sequence[Callable[..., str]]
     clip: float | None
-
-    def recur(self, h: str, group: int = 0) -> str:
-        return self.b("Gemm", h, self.weights[group], self.biases[group], transB=1, step="recurrent")
 
     def gate(self, which: int, x: str, step: str) -> str:
         return self.activations[which](
@@ -51,7 +48,8 @@ def _activation(b: Builder, name: str, parameters: Sequence[Iterator[float]]) ->
         return lambda x, step: b("Add", b("Mul", x, given[0]), given[1], step=step)
     if op == "ScaledTanh":
         return lambda x, step: b("Mul", b("Tanh", b("Mul", x, given[1])), given[0], step=step)
-    return partial(b, op, **dict(zip(("alpha", "beta"), given, strict=False)))
+    attributes: dict[str, Any] = dict(zip(("alpha", "beta"), given, strict=False))
+    return partial(b, op, **attributes)
 
 
 def _layer(
@@ -62,6 +60,7 @@ def _layer(
     inputs: Sequence[str],
     initial: Sequence[str],
     peepholes: str = "",
+    grids: Sequence[str] = (),
     *,
     direction: str = "forward",
     layout: int = 0,
@@ -71,11 +70,15 @@ def _layer(
     activation_beta: Sequence[float] = (),
     clip: float | None = None,
 ) -> list[str]:
-    """`groups` counts the gates that share a recurrent product, and `usual` names the default activations."""
+    """`groups` counts the gates that share a recurrent product, and `usual` names the default activations.
+
+    With `grids`, the scale and the zero point of each, the weights are codes, and transposed.
+    """
     x, w, r, bias, lengths = inputs
     orders = chosen("direction", direction, {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]})
-    (times, batch), size = b.shape(x)[:2][:: -1 if layout else 1], b.shape(r)[-1]
-    if b.shape(r) != (wanted := (len(orders), sum(groups) * (hidden_size or size), hidden_size or size)):
+    times, batch = b.shape(x)[:2][:: -1 if layout else 1]
+    size = hidden_size or b.shape(r)[1 if grids else 2]
+    if b.shape(r) != (wanted := (len(orders), *(sum(groups) * size, size)[:: -1 if grids else 1])):
         raise Error(f"the recurrent weights must have shape {list(wanted)}, not {list(b.shape(r))}")
     x, *initial = (
         b("Transpose", each, perm=(1, 0, 2)) if each and layout else each for each in (x, *initial)
@@ -93,12 +96,17 @@ def _layer(
             else [whole] * 3
         )
 
+    def linear(step: str, weights: str, shift: str, grid: Sequence[str], x: str) -> str:
+        if grid:
+            return dynamic_product(b, x, weights, grid[0], grid[1], shift)
+        return b("Gemm", x, weights, shift, transB=1, step=step)
+
     for at, order in enumerate(orders):
-        w_bias, *biases = own(at, bias, [sum(groups), *groups])
-        way = _Direction(
-            b, own(at, r, groups), biases, own(at, peepholes, [1] * 3), functions[at * len(usual) :], clip
-        )
-        projected = b("Gemm", x, own(at, w)[0], w_bias, transB=1, step="inputs")
+        (w_bias, *biases), grid = own(at, bias, [sum(groups), *groups]), [own(at, each)[0] for each in grids]
+        pairs = zip(own(at, r, () if grids else groups), biases, strict=False)
+        recur = [partial(linear, "recurrent", weights, shift, grid[2:]) for weights, shift in pairs]
+        way = _Direction(b, recur, own(at, peepholes, [1] * 3), functions[at * len(usual) :], clip)
+        projected = linear("inputs", own(at, w)[0], w_bias, grid[:2], x)
         states = [own(at, each)[0] or b.constant(np.zeros((batch, size), np.float32)) for each in initial]
         outputs = [""] * times
         for time in range(times)[::order]:
@@ -118,21 +126,21 @@ def _stack(b: Builder, tensors: Sequence[str], axis: int) -> str:
 
 
 def _plain_cell(way: _Direction, x: str, h: str) -> list[str]:
-    return [way.gate(0, way.b("Add", x, way.recur(h), step="gates"), "hidden")]
+    return [way.gate(0, way.b("Add", x, way.recur[0](h), step="gates"), "hidden")]
 
 
 def _gated_cell(reset_last: int, size: int, way: _Direction, x: str, h: str) -> list[str]:
     b = way.b
-    gates = way.gate(0, b("Add", part(b, x, 1, 0, 2 * size), way.recur(h), step="gates"), "opened")
+    gates = way.gate(0, b("Add", part(b, x, 1, 0, 2 * size), way.recur[0](h), step="gates"), "opened")
     update, reset = b.several(2, "Split", gates, axis=1, num_outputs=2)
-    recalled = b("Mul", reset, way.recur(h, 1)) if reset_last else way.recur(b("Mul", reset, h), 1)
+    recalled = b("Mul", reset, way.recur[1](h)) if reset_last else way.recur[1](b("Mul", reset, h))
     new = way.gate(1, b("Add", part(b, x, 1, 2 * size), recalled), "candidate")
     return [b("Add", b("Mul", b("Sub", 1, update), new), b("Mul", update, h), step="hidden")]
 
 
 def _memory_cell(coupled: int, way: _Direction, x: str, h: str, c: str) -> list[str]:
     b = way.b
-    i, o, f, new = b.several(4, "Split", b("Add", x, way.recur(h), step="gates"), axis=1, num_outputs=4)
+    i, o, f, new = b.several(4, "Split", b("Add", x, way.recur[0](h), step="gates"), axis=1, num_outputs=4)
 
     def gate(x: str, peephole: str, c: str, step: str) -> str:
         return way.gate(0, b("Add", x, b("Mul", peephole, c)) if peephole else x, step)
@@ -144,7 +152,7 @@ def _memory_cell(coupled: int, way: _Direction, x: str, h: str, c: str) -> list[
     return [b("Mul", o, way.activations[2](c, step="squashed"), step="hidden"), c]
 
 
-_recurrent = partial(
+_recurrent: Any = partial(
     composite,
     traits=Trait.COMPUTES | Trait.SUMS,
     roles=(*[Role.DATA] * 4, Role.INDEX, Role.DATA),
@@ -166,7 +174,13 @@ def _gru(b: Builder, *inputs: str, linear_before_reset: int = 0, **attributes: A
 
 
 @_recurrent("LSTM")
+@composite(
+    "com.microsoft.DynamicQuantizeLSTM",
+    FROM_CODES | Trait.STAYS_WIDE,
+    roles=(Role.DATA, CODES, CODES, Role.DATA, Role.INDEX, *[Role.DATA] * 3, Role.INDEX),
+    shapes=lambda *_, **__: [],
+)
 def _lstm(b: Builder, *inputs: str, input_forget: int = 0, **attributes: Any) -> list[str]:
-    inputs += ("",) * 5
+    inputs, grids = (*inputs, *[""] * 5), inputs[8:]
     cell, usual = partial(_memory_cell, input_forget), ["Sigmoid", "Tanh", "Tanh"]
-    return _layer(b, cell, [4], usual, inputs[:5], inputs[5:7], inputs[7], **attributes)
+    return _layer(b, cell, [4], usual, inputs[:5], inputs[5:7], inputs[7], grids, **attributes)

@@ -1,5 +1,7 @@
 """Cases of the operators that sample images and suppress boxes."""
 
+from typing import Any
+
 import numpy as np
 
 from fakelowp.strategies.sketch import Drawn, Sketch, cases
@@ -52,7 +54,7 @@ def _deform_conv(s: Sketch) -> None:
         if s.rarely("masked")
         else None,
     ]
-    window = {"strides": (stride,) * 2, "pads": (pad,) * 4, "kernel_shape": (kernel,) * 2}
+    window: dict[str, Any] = {"strides": (stride,) * 2, "pads": (pad,) * 4, "kernel_shape": (kernel,) * 2}
     s.add(
         "DeformConv",
         inputs,
@@ -103,7 +105,7 @@ def _suppress(s: Sketch) -> None:
     batch, kinds, count = s.sizes(batch=2, kinds=3, boxes=33)
     ranks = s.integers("scores", (batch, kinds, count), 1000).argsort(kind="stable")  # so that none are equal
     inputs = [
-        s.feed("boxes", np.float32(s.integers("boxes", (batch, count, 4), 4) + np.int64([0, 0, 4, 4]))),
+        s.feed("boxes", np.float32(s.integers("boxes", (batch, count, 4), 4) + np.array([0, 0, 4, 4]))),
         s.feed("scores", np.float32(ranks / 64)),
         s.constant("most", [s.pick("most", (3, 100))], np.int64),
         s.constant("overlap", [s.pick("overlap", (0.3183, 0.5772))], np.float32),

@@ -229,7 +229,7 @@ def _max_roi_pool(
 def _meeting(low: np.ndarray, high: np.ndarray, eligible: np.ndarray) -> np.ndarray:
     """The pairs of eligible boxes that intersect, in order, by their numbers in the whole batch."""
     pairs = [np.zeros((2, 0), np.int64)]
-    for image, counts in enumerate(eligible.any(axis=1)):
+    for image, counts in enumerate(eligible.max(axis=1, initial=False)):
         boxes = np.flatnonzero(counts) + image * counts.size
         for some in np.array_split(boxes, boxes.size // 256 + 1):
             first, second = np.nonzero(
