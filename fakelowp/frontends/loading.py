@@ -2,13 +2,14 @@
 
 import numbers
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fakelowp.errors import Error
 from fakelowp.float_flags import default_flags
-from fakelowp.frontends.feeds import by_name, check_sizes, checked_feeds, is_torch
+from fakelowp.frontends.feeds import by_name, check_sizes, checked_feeds
 from fakelowp.graph import Graph, Tensors
 
 _CAFFE2_SUFFIXES = (".pb", ".pbtxt", ".prototxt", ".textproto", ".txt")
@@ -18,7 +19,7 @@ _REMEMBERED = 64  # kinds of feeds
 
 @default_flags
 def load_model(model: Any, feeds: Any = None, init_net: Any = None) -> tuple[Graph, Tensors]:
-    """`model` is a Graph, a path, a ModelProto, a NetDef or an nn.Module.
+    """`model` is a Graph, a path, a ModelProto, a NetDef, or a torch module or function.
 
     `feeds` is anything that feeds.by_name takes. If it is None, nothing is checked and no feeds come
     back. The graph keeps its dynamic dimensions.
@@ -32,10 +33,10 @@ def load_model(model: Any, feeds: Any = None, init_net: Any = None) -> tuple[Gra
         graph, given = graph_from_nets(model, init_net, given)
     elif init_net is not None:
         raise Error("only a Caffe2 net takes an init net")
-    elif is_torch(model, "Module"):
-        from fakelowp.frontends.torch_module import from_module
+    elif _is_torch_code(model):
+        from fakelowp.frontends.torch_module import from_torch
 
-        graph, given = from_module(model, given)
+        graph, given = from_torch(model, given)
     else:
         graph = model if isinstance(model, Graph) else _from_onnx(model, given)
     if feeds is None:
@@ -53,7 +54,7 @@ class ModelLoader:
 
     def __init__(self, model: Any, init_net: Any = None) -> None:
         self._model, self._init_net, self._is_net = model, init_net, is_caffe2(model, init_net)
-        self._specialises = self._is_net or is_torch(model, "Module")
+        self._specialises = self._is_net or _is_torch_code(model)
         self._graphs: dict[object, Graph] = {}  # by the kinds of feeds, which have been checked
         self._general: Graph | None = None
 
@@ -76,7 +77,9 @@ class ModelLoader:
         graph, arrays = load_model(self._general if fits else self._model, given, self._init_net)
         if not self._specialises:
             self._general = graph
-        elif len(arrays) != len(tensors):  # the graph has feeds built in, or splits them up
+        elif (
+            len(arrays) != len(tensors) or not graph.fits_other_values
+        ):  # it has feeds built in, or splits them
             return graph, arrays
         if len(self._graphs) >= _REMEMBERED:
             self._graphs.clear()
@@ -98,6 +101,10 @@ def load_samples(model: Any, feeds: Any, init_net: Any = None) -> list[Sample]:
         raise Error("give at least one sample of inputs")
     load = ModelLoader(model, init_net)
     return [Sample(*load(each)) for each in (feeds if is_several else [feeds])]
+
+
+def _is_torch_code(model: Any) -> bool:
+    return callable(model) and "torch" in sys.modules
 
 
 def is_caffe2(model: Any, init_net: Any) -> bool:
@@ -123,7 +130,8 @@ def _from_onnx(model: Any, given: dict[str, Any]) -> Graph:
     if isinstance(model, onnx.ModelProto):
         return from_onnx(model, fed=given)
     if not isinstance(model, Path):
-        raise Error(f"a model is a path, a ModelProto, a NetDef or an nn.Module, not {type(model).__name__}")
+        kinds = "a path, a ModelProto, a NetDef, or a torch module or function"
+        raise Error(f"a model is {kinds}, not {type(model).__name__}")
     if model.suffix.lower() in _PICKLE_SUFFIXES:
         raise Error(
             f"{model} is a pickle, and loading it could run code; pass the nn.Module, or export it to ONNX"

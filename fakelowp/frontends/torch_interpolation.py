@@ -7,12 +7,12 @@ some work out their indices in floats, which a profile would narrow.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib.tensor_typing import TFloat, TTensor
 
 from fakelowp.errors import Unsupported
+from fakelowp.live.translations import ANTIALIASED, resize_scale
 
 _aten = torch.ops.aten
 
@@ -55,9 +55,7 @@ def _torchs_sources(
 
 
 def _interpolating(mode: str, antialias: int = 0) -> Callable[..., Any]:
-    attributes: dict[str, Any] = {"mode": mode}
-    if antialias:
-        attributes |= {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
+    attributes: dict[str, Any] = {"mode": mode, **(ANTIALIASED if antialias else {})}
 
     def translate(
         x: TFloat, sizes: Sequence[int] | None, align_corners: bool, factors: Sequence[float] | None
@@ -71,22 +69,12 @@ def _interpolating(mode: str, antialias: int = 0) -> Callable[..., Any]:
             return _by_sizes(x, counts, **attributes)
         copies = mode == "linear" or antialias  # along an axis that keeps its size, whatever the factor
         scales = [
-            1.0 if copies and count == size else _scale(size, count, factor)
+            1.0 if copies and count == size else resize_scale(size, count, factor)
             for size, count, factor in zip(x.shape[2:], counts, factors, strict=True)
         ]
         return op.Resize(x, None, op.Constant(value_floats=[1.0, 1.0, *scales]), **attributes)
 
     return translate
-
-
-def _scale(size: int, count: int, factor: float) -> float:
-    """The fp32 nearest to `factor` that gives torch's size, multiplied in fp32 or in float64."""
-    scale = np.float32(factor)
-    while int(size * float(scale)) < count:
-        scale = np.nextafter(scale, np.float32(np.inf))
-    while int(size * scale) > count:
-        scale = np.nextafter(scale, np.float32(0))
-    return float(scale)
 
 
 TRANSLATIONS = {

@@ -1,12 +1,16 @@
-"""A torch.nn.Module as a graph, by way of torch's ONNX exporter."""
+"""A torch module or function as a graph: recorded from one run, or else exported by torch."""
 
+import copy
 import inspect
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, replace
-from types import FrameType
+from enum import Enum
+from functools import partial
+from numbers import Number
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,29 +23,77 @@ from fakelowp.frontends.feeds import as_array
 from fakelowp.frontends.onnx_model import from_onnx
 from fakelowp.frontends.tensor_files import UNNAMED
 from fakelowp.graph import Graph
+from fakelowp.live.recording import Recorder
 
 
-def from_module(module: torch.nn.Module, feeds: Mapping[str, Any]) -> tuple[Graph, dict[str, Any]]:
-    """The module's inference for inputs of these shapes, and the feeds under the graph's names."""
+class _Function(torch.nn.Module):
+    """The exporter takes only modules."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.__dict__["function"] = function
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(*arguments, **keywords)
+
+
+def from_torch(model: Callable[..., Any], feeds: Mapping[str, Any]) -> tuple[Graph, dict[str, Any]]:
+    """Its inference for inputs of these shapes, and the feeds under the graph's names."""
+    owner = getattr(model, "__self__", model)  # a method, such as `encode`, belongs to its module
+    module = owner if isinstance(owner, torch.nn.Module) else _Function(model)
+    name = getattr(model, "__name__", type(model).__name__)
     _refuse_compiled_parts(module)
     _warn_of_training(module)
-    arguments, keywords = _arguments(module, feeds)
+    arguments, keywords = _arguments(module.forward if model is module else model, feeds, name)
     parameters = (each for each in module.parameters() if each.is_floating_point())
     real = getattr(next(parameters, None), "dtype", None)
-    examples = pytree.tree_map(lambda leaf: _example(leaf, real), ([*arguments.values()], keywords))
-    program = _export(module, tuple(examples[0]), examples[1])
     # Tensors become the graph's inputs in this order; other arguments are built into it.
-    tensors = {
-        _leaf_name(path, ""): leaf
-        for path, leaf in pytree.tree_leaves_with_path({**arguments, **keywords})
-        if isinstance(leaf, np.ndarray | torch.Tensor)
-    }
-    return _graph(program, list(tensors), type(module).__name__), tensors
+    tensors, inputs = {}, {}
+
+    def example(key: str, leaf: Any) -> torch.Tensor:
+        tensors[key], inputs[key] = leaf, _example(leaf, real)
+        return inputs[key]
+
+    def examples() -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return tuple(_mapped(example, arguments, "").values()), _mapped(example, keywords, "")
+
+    with _inference(module), _CompiledCalls() as compiled:
+        try:
+            positional, named = examples()
+            weights = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+            recorder, outputs = Recorder(inputs, weights), dict[str, torch.Tensor]()
+            results = recorder.run(partial(model, *positional, **named))
+            _mapped(lambda key, x: outputs.setdefault(key, torch.as_tensor(x)), results, "output", Number)
+            graph = recorder.graph(outputs, name)
+        except Exception as error:  # the user's own code runs here
+            exported = module if model is module else _Function(model)
+            graph = _graph(_export(exported, *examples(), name, error), list(tensors), name)
+    if compiled.names:
+        raise _compiled(f"the function {compiled.names[0]!r}")
+    return graph, tensors
+
+
+def _mapped(function: Any, value: Any, root: str, *kinds: type, copies: dict[int, Any] | None = None) -> Any:
+    """A copy with `function(name, tensor)` for each tensor, also for those in objects such as a cache."""
+    known = {} if copies is None else copies
+
+    def visit(path: tuple[Any, ...], leaf: Any) -> Any:
+        name = _leaf_name(path, root, is_field=copies is not None)
+        if isinstance(leaf, (np.ndarray, torch.Tensor, *kinds)):
+            return function(name, leaf)
+        if callable(leaf) or isinstance(leaf, ModuleType | Enum) or not hasattr(leaf, "__dict__"):
+            return leaf
+        if id(leaf) not in known:
+            known[id(leaf)] = own = copy.copy(leaf)
+            vars(own).update(_mapped(function, vars(leaf), name, copies=known))
+        return known[id(leaf)]
+
+    return pytree.tree_map_with_path(visit, value)
 
 
 def _compiled(what: str) -> Unsupported:
     return Unsupported(
-        f"{what} is compiled with torch.compile, and its export would run the uncompiled code instead; "
+        f"{what} is compiled with torch.compile, and only the uncompiled code could be followed; "
         "if that is what you want, pass it uncompiled (a compiled module keeps it in `_orig_mod`)"
     )
 
@@ -55,7 +107,7 @@ def _refuse_compiled_parts(module: torch.nn.Module) -> None:
 
 
 class _CompiledCalls(TorchFunctionMode):
-    """Notes the compiled functions that a module calls, which the exporter steps into without a word."""
+    """Notes the compiled functions that a module calls, which torch steps into without a word."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -63,7 +115,7 @@ class _CompiledCalls(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         frame = None if torch.compiler.is_dynamo_compiling() else inspect.currentframe()
-        while frame and (caller := frame.f_back) and caller.f_code is not _export.__code__:
+        while frame and (caller := frame.f_back) and caller.f_code is not from_torch.__code__:
             is_wrapper = caller.f_code.co_name == "compile_wrapper" and _is_torchs(caller)
             # torch compiles some of its own operators.
             if is_wrapper and not (_is_torchs(frame) and _is_torchs(caller.f_back or caller)):
@@ -90,10 +142,11 @@ def _warn_of_training(module: torch.nn.Module) -> None:
             return
 
 
-def _arguments(module: torch.nn.Module, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Feeds go to `forward` by keyword, or in order if it knows none of their names."""
-    parameters = inspect.signature(module.forward).parameters
-    kinds = {name: each.kind for name, each in parameters.items()}
+def _arguments(function: Any, feeds: Mapping[str, Any], title: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Feeds go by keyword, or in order if the function knows none of their names."""
+    kinds = {}
+    with suppress(ValueError):  # torch's built-in functions have no signature
+        kinds = {name: each.kind for name, each in inspect.signature(function).parameters.items()}
     named = [name for name, kind in kinds.items() if kind.name in ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")]
     takes_any = inspect.Parameter.VAR_KEYWORD in kinds.values()
     if UNNAMED.format(0) in feeds:
@@ -103,14 +156,14 @@ def _arguments(module: torch.nn.Module, feeds: Mapping[str, Any]) -> tuple[dict[
         return dict(feeds), {}
     for name in feeds:
         if name not in named and not takes_any:
-            raise unknown("input", name, named, f"{type(module).__name__}.forward")
+            raise unknown("input", name, named, title)
     return {}, {name: feeds[name] for name in dict.fromkeys([*named, *feeds]) if name in feeds}
 
 
 def _example(leaf: Any, real: torch.dtype | None) -> Any:
     """A tensor to trace with. NumPy's floats take the type of the module's parameters."""
-    if not isinstance(leaf, np.ndarray):
-        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf  # so that no two alias
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().clone()  # so that no two alias
     array = as_array(leaf, "an input")
     if array.dtype.kind in "biu":
         return torch.tensor(array)
@@ -119,26 +172,26 @@ def _example(leaf: Any, real: torch.dtype | None) -> Any:
 
 
 @contextmanager
-def _quiet_inference(module: torch.nn.Module) -> Iterator[None]:
+def _inference(module: torch.nn.Module) -> Iterator[None]:
     modes = {each: each.training for each in module.modules()}
-    disabled = logging.root.manager.disable
     module.eval()
-    logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with torch.no_grad():
             yield
     finally:
-        logging.disable(disabled)
         for each, training in modes.items():
             each.training = training
 
 
-def _export(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _export(module: torch.nn.Module, arguments: Any, keywords: Any, name: str, unrecorded: Exception) -> Any:
+    """For what cannot be recorded: shapes that depend on data, random draws, changes to its own state."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
     try:
         from fakelowp.frontends.torch_interpolation import TRANSLATIONS
 
-        with _quiet_inference(module), _CompiledCalls() as compiled:
-            program = torch.onnx.export(
+        with warnings.catch_warnings(action="ignore"):
+            return torch.onnx.export(
                 module,
                 arguments,
                 kwargs=keywords,
@@ -147,23 +200,30 @@ def _export(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[
                 verbose=False,
                 custom_translation_table=TRANSLATIONS,
             )
-    except ImportError as error:
-        raise Error(f"exporting a module needs {error.name}: run `pip install onnxscript`") from None
-    except Exception as error:  # the module's own code runs here
+    except Exception as error:
         causes = [error]
         while causes[-1].__cause__:
             causes.append(causes[-1].__cause__)  # type: ignore[arg-type]
-        ours = next((each for each in causes if isinstance(each, Error)), None)
-        cause = str(ours or error.__cause__ or error).strip().splitlines() or [type(error).__name__]
-        raise Unsupported(f"torch cannot export {type(module).__name__} to ONNX: {cause[0]}") from error
-    if compiled.names:
-        raise _compiled(f"the function {compiled.names[0]!r}, which the module calls,")
-    return program
+        if not isinstance(unrecorded, Unsupported):
+            raise Unsupported(f"{name} fails on these inputs: {_first_line(unrecorded)}") from unrecorded
+        cause = next((each for each in causes if isinstance(each, Error)), error.__cause__ or error)
+        raise Unsupported(
+            f"{name} cannot be recorded as a graph ({str(unrecorded).partition(';')[0]}), and torch cannot "
+            f"export it ({_first_line(cause)}); fakelowp.emulate needs no graph"
+        ) from error
+    finally:
+        logging.disable(disabled)
 
 
-def _leaf_name(path: tuple[Any, ...], default: str) -> str:
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _leaf_name(path: tuple[Any, ...], default: str, is_field: bool = False) -> str:
     keys = [astuple(entry)[0] for entry in path]
-    return ".".join(map(str, keys if keys and isinstance(keys[0], str) else [default, *keys]))
+    return ".".join(
+        map(str, keys if keys and isinstance(keys[0], str) and not is_field else [default, *keys])
+    )
 
 
 def _graph(program: Any, input_names: list[str], name: str) -> Graph:

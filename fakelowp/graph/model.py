@@ -32,6 +32,8 @@ class Graph:
     mixed: bool | None = None
     sources: tuple[Path, ...] = ()  # the files that it was read from
     opset: int | None = None  # that of the ONNX model that it was read from
+    fits_other_values: bool = True  # or it was recorded from code that read its inputs' values
+    blind_note: str = ""  # what to tell of casts that were lost because all was float32
 
     @cached_property
     def producers(self) -> dict[str, Node]:

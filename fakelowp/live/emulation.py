@@ -17,9 +17,10 @@ class Emulation:
 
     def __init__(self, profile: Profile, falls_back: bool, watch: bool) -> None:
         from fakelowp.live.mode import EmulatingMode
+        from fakelowp.live.watching import WatchingMode
 
         self.profile, self._blocks = profile, list[AbstractContextManager[None]]()
-        self._mode: Any = EmulatingMode(profile, falls_back)
+        self._mode: Any = (WatchingMode if watch else EmulatingMode)(profile, falls_back)
 
     def __enter__(self) -> "Emulation":
         self._blocks.append(block := self._mode.active())
@@ -44,6 +45,13 @@ class Emulation:
     def not_emulated(self) -> Counter[str]:
         """Those that `fallback="torch"` left to torch."""
         return self._mode.not_emulated
+
+    @property
+    def findings(self) -> list[Any]:
+        """The events so far, worst first."""
+        if not hasattr(self._mode, "findings"):
+            raise Error("findings are collected only with watch=True")
+        return self._mode.findings
 
 
 @default_flags

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from fakelowp.profiles import Profile
 from fakelowp.profiles.formats import format_of
 
 _MOST_LAYOUTS = 4096
+_LENDS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist})
 _PLAIN = (Tensor, torch.nn.Parameter)
 Layout = tuple[torch.dtype, Sequence[int], Sequence[int]] | None  # of a result: its dtype, shape and strides
 
@@ -82,6 +83,10 @@ def _is_real(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+def _is_odd(x: Tensor) -> bool:
+    return not x.is_cpu or x.layout is not torch.strided or x.is_complex() or x.is_nested or x.is_quantized
+
+
 class _Active(threading.local):
     def __init__(self) -> None:
         self.modes: list[EmulatingMode] = []  # only the last is at work
@@ -91,6 +96,28 @@ class _Active(threading.local):
 _thread = _Active()
 
 
+class _Uncompiled:
+    """Compiled code that met a dispatch mode would never be compiled again. The switch is the process's."""
+
+    def __init__(self) -> None:
+        self._lock, self._blocks, self._restore = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._blocks:
+                self._restore.enter_context(torch.compiler.set_stance("force_eager"))
+            self._blocks += 1
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if not self._blocks:
+                self._restore.close()
+
+
+_uncompiled = _Uncompiled()
+
+
 class _Unfused(TorchFunctionMode):
     """While any such mode is on, torch's transformer layers do without their fused CPU kernels."""
 
@@ -98,15 +125,14 @@ class _Unfused(TorchFunctionMode):
         self._mode = mode
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self._mode.noticed:
-            return self._mode.notice(func, args, kwargs or {})
+        if func is torch.lstm:
+            func = lstm
+        elif func in _LENDS and args[0].layout is torch.strided:
+            self._mode.lend(args[0])
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
 class EmulatingMode(TorchDispatchMode):
-    # Python's functions that `notice` is to run.
-    noticed: frozenset[Any] = frozenset({torch.lstm, Tensor.numpy, Tensor.__array__})
-
     def __init__(self, profile: Profile, falls_back: bool) -> None:
         self.profile, self._falls_back, self.programs = profile, falls_back, Programs()
         self.emulated, self.not_emulated = Counter[str](), Counter[str]()
@@ -117,7 +143,7 @@ class EmulatingMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or each call would pay for turning it off
+        return False  # it is off already, and each call would pay
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -125,21 +151,18 @@ class EmulatingMode(TorchDispatchMode):
         _thread.modes.append(self)
         _push_mode(self)
         try:
-            with _Unfused(self):
+            with _Unfused(self), _uncompiled:
                 yield
         finally:
             _pop_mode()
             _thread.modes.pop()
             self.programs.weights.clear()  # since later writes go unseen
 
-    def notice(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if func is torch.lstm:
-            return lstm(*args, **kwargs)
-        if args[0].layout is torch.strided:  # NumPy may write to it, unseen
-            self.programs.weights.get(args[0].untyped_storage(), {}).clear()
-        return func(*args, **kwargs)
+    def lend(self, tensor: Tensor) -> None:
+        """Its memory may now be read or written without a call to ATen."""
+        self.programs.weights.get(tensor.untyped_storage(), {}).clear()
 
-    def _again(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def again(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls a function with this mode on. torch turns it off while it is at work."""
         _push_mode(self)
         try:
@@ -157,7 +180,7 @@ class EmulatingMode(TorchDispatchMode):
             if type(each) is torch.nn.Parameter and each.layout is torch.strided:
                 self.programs.weights.setdefault(each.untyped_storage(), {})
         if overload.parts:
-            return self._again(func._op_dk, overload.parts, *args, **kwargs)
+            return self.again(func._op_dk, overload.parts, *args, **kwargs)
         return func(*args, **kwargs) if overload.is_view else self.call(func, overload, args, kwargs)
 
     def call(self, func: Any, overload: Overload, args: Any, kwargs: Any) -> Any:
@@ -167,20 +190,12 @@ class EmulatingMode(TorchDispatchMode):
         has_floats = any(_is_real(each.dtype) for each in tensors)
         if not has_floats and overload.writes:
             return self.on_torch(func, args, kwargs)
-        if odd := [
-            x
-            for x in tensors
-            if not x.is_cpu
-            or x.layout is not torch.strided
-            or x.is_complex()
-            or x.is_nested
-            or x.is_quantized
-        ]:
+        if odd := [*filter(_is_odd, tensors)]:
             if has_floats or odd[0].is_quantized:
                 return self._refuse(func, args, kwargs, "only dense real tensors on the CPU are emulated")
             return self.on_torch(func, args, kwargs)
         if overload.functional and not overload.name.startswith("amp_"):
-            return self._write(func, overload, args, kwargs)
+            return self.write(func, overload, args, kwargs)
         layouts = [] if overload.writes else self.layouts_of(func, overload, args, kwargs)
         if overload.writes or any(each and _is_real(each[0]) for each in layouts):
             return self.emulate(func, overload, args, kwargs, layouts)
@@ -235,18 +250,18 @@ class EmulatingMode(TorchDispatchMode):
             ]
         return self._layouts[key]
 
-    def _write(self, func: Any, overload: Overload, args: Any, kwargs: Any) -> Any:
+    def write(self, func: Any, overload: Overload, args: Any, kwargs: Any) -> Any:
         """An in-place or an `out=` call is the plain one and a copy."""
         rest = {name: value for name, value in kwargs.items() if name not in overload.outs}
         targets = [kwargs[name] for name in overload.outs] or [args[0]]
         if "dtype" in (each.name for each in func._schema.arguments) and overload.outs:
             rest["dtype"] = rest.get("dtype") or targets[0].dtype
-        results = tensors_in(self._again(overload.functional, *args, **rest))
+        results = tensors_in(self.again(overload.functional, *args, **rest))
         for target, result in zip(tensors_in(targets), results, strict=False):
             fits = overload.outs or target.shape == result.shape
             if not (fits and (torch.can_cast(result.dtype, target.dtype))):
                 return self.on_torch(func, args, kwargs)  # which raises torch's own error
-            self._again(
+            self.again(
                 Tensor.copy_, target if target.shape == result.shape else target.resize_(result.shape), result
             )
         return (targets[0] if len(targets) == 1 else tuple(targets)) if func._schema.returns else None
@@ -261,17 +276,17 @@ class EmulatingMode(TorchDispatchMode):
         calls.append(func)
         try:
             results = (
-                self._again(translate, Translating(self, func, dtype), *args, **kwargs)
+                self.again(translate, Translating(self, func, dtype), *args, **kwargs)
                 if translate
                 else NotImplemented
             )
             if results is NotImplemented and func in decomposition_table:
                 self._stepping = self._for_steps(dtype)
-                results = self._again(decomposition_table[func], *args, **kwargs)
+                results = self.again(decomposition_table[func], *args, **kwargs)
                 self._stepping = stepping
             if results is not NotImplemented and layouts:
                 several = isinstance(results, tuple | list)
-                laid = [*map(self._laid_out, results if several else [results], layouts)]
+                laid = [*map(self.laid_out, results if several else [results], layouts)]
                 results = tuple(laid) if several else laid[0]
             reason = "these arguments have no translation"
         except Unsupported:
@@ -289,6 +304,11 @@ class EmulatingMode(TorchDispatchMode):
             self.emulated[str(func.overloadpacket)] += 1
         return results
 
+    @property
+    def calls(self) -> list[Any]:
+        """The functions that are being translated or decomposed, outermost first."""
+        return _thread.calls
+
     def translation(self, name: str) -> Any:
         return TRANSLATIONS.get(name)
 
@@ -305,14 +325,14 @@ class EmulatingMode(TorchDispatchMode):
             self._strict[dtype] = self.profile.with_knobs(cast="all", format=format_of(numpy_dtype(dtype)))
         return self._strict[dtype]
 
-    def _laid_out(self, result: Tensor | None, layout: Layout) -> Tensor | None:
+    def laid_out(self, result: Tensor | None, layout: Layout) -> Tensor | None:
         if layout is None or (result is not None and _signature(result) == layout):
             return result if layout else None
         dtype, shape, strides = layout
         target = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
         if result is None or not target.numel():  # a by-product that nothing reads
             return target.zero_()
-        return self._again(Tensor.copy_, target, result.reshape(shape))
+        return self.again(Tensor.copy_, target, result.reshape(shape))
 
     def node(self, call: NodeCall) -> list[Tensor]:
         mode = _pop_mode()

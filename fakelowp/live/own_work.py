@@ -53,10 +53,15 @@ _OWN_IF: dict[str, Callable[..., bool]] = {
 }
 
 
+def draws(func: Any, name: str) -> bool:
+    return torch.Tag.nondeterministic_seeded in func.tags and not ("attention" in name or "dropout" in name)
+
+
 @cache
 def _is_always_own(func: Any, name: str) -> bool:
-    draws = torch.Tag.nondeterministic_seeded in func.tags and not ("attention" in name or "dropout" in name)
-    return func.namespace == "aten" and (name in _OWN or draws or torch.Tag.view_copy in func.tags)
+    return func.namespace == "aten" and (
+        name in _OWN or draws(func, name) or torch.Tag.view_copy in func.tags
+    )
 
 
 def is_own_work(func: Any, name: str, args: Any, kwargs: Any) -> bool:

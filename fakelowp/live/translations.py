@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 PRODUCTS = ("mm", "bmm", "mv", "dot", "vdot", "addmm", "addmv", "baddbmm", "addbmm")
+ANTIALIASED = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
 
 
 class Translating(NamedTuple):
@@ -69,18 +70,17 @@ def cast(c: Translating, x: Tensor, **_: Any) -> Tensor:
 translates("copy")(lambda c, target, source, *_, **__: cast(c, source).expand(target.shape))
 
 
-@np.errstate(over="ignore")
-def arithmetic(op: str, c: Translating, *operands: Any) -> Tensor:
+def _is_wider(x: Any, dtype: torch.dtype) -> bool:
+    if isinstance(x, Tensor):
+        return x.ndim == 0 and x.dtype != dtype
+    return abs(x) > torch.finfo(dtype).max or float(numpy_dtype(dtype).type(x)) != x
+
+
+def arithmetic(op: str, c: Translating, a: Any, b: Any) -> Tensor:
     """torch keeps a scalar in float32 beside narrow tensors."""
-    if c.wide != c.dtype:
-        for x in operands:
-            if (
-                (x.ndim == 0 and x.dtype != c.dtype)
-                if isinstance(x, Tensor)
-                else float(numpy_dtype(c.dtype).type(x)) != x
-            ):
-                return c(op, *operands, dtype=c.wide, out=c.dtype)
-    return c(op, *operands)
+    if c.wide != c.dtype and (_is_wider(a, c.dtype) or _is_wider(b, c.dtype)):
+        return c(op, a, b, dtype=c.wide, out=c.dtype)
+    return c(op, a, b)
 
 
 def _add(op: str, c: Translating, a: Any, b: Any, alpha: float = 1) -> Tensor:
@@ -271,23 +271,34 @@ def _average_pool(rank: int, c: Translating, x: Tensor, kernel: Any, *rest: Any)
 TRANSLATIONS |= {f"avg_pool{rank}d": partial(_average_pool, rank) for rank in (2, 3)}
 
 
-def _resize(mode: str, c: Translating, x: Tensor, sizes: Sequence[int], corners: bool, *factors: Any) -> Any:
-    if (
-        corners
-        or not any(factors)
-        or all(n * f == m for n, f, m in zip(x.shape[2:], factors, sizes, strict=True))
-    ):
+def resize_scale(size: int, count: int, factor: float) -> float:
+    """The fp32 nearest to `factor` that gives torch's size, multiplied in fp32 or in float64."""
+    scale = np.float32(factor)
+    while int(size * float(scale)) < count:
+        scale = np.nextafter(scale, np.float32(np.inf))
+    while int(size * scale) > count:
+        scale = np.nextafter(scale, np.float32(0))
+    return float(scale)
+
+
+def _resize(
+    how: dict[str, Any], c: Translating, x: Tensor, sizes: Sequence[int], corners: bool, *factors: Any
+) -> Any:
+    if corners and "antialias" in how:
+        return NotImplemented  # ONNX aligns them otherwise
+    if corners or not any(factors):
         grid = "align_corners" if corners else "half_pixel"
-        return c(
-            "Resize", x, None, None, (*x.shape[:2], *sizes), mode=mode, coordinate_transformation_mode=grid
-        )
-    return NotImplemented
+        return c("Resize", x, None, None, (*x.shape[:2], *sizes), coordinate_transformation_mode=grid, **how)
+    copies = how["mode"] == "linear" or "antialias" in how  # along an axis that keeps its size
+    axes = zip(x.shape[2:], sizes, factors, strict=True)
+    scales = [1 if copies and n == m else resize_scale(n, m, factor) for n, m, factor in axes]
+    return c("Resize", x, None, np.array([1, 1, *scales], np.float32), **how)
 
 
-TRANSLATIONS |= {
-    f"upsample_{name}": partial(_resize, "linear") for name in ("linear1d", "bilinear2d", "trilinear3d")
-}
-TRANSLATIONS["upsample_bicubic2d"] = partial(_resize, "cubic")
+for _name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d"):
+    _how = {"mode": "cubic" if "cubic" in _name else "linear"}
+    TRANSLATIONS[f"upsample_{_name}"] = partial(_resize, _how)
+    TRANSLATIONS[f"upsample_{_name}_aa"] = partial(_resize, _how | ANTIALIASED)
 
 
 def _learns(*tensors: Tensor | None) -> bool:
@@ -318,13 +329,16 @@ def _group_norm(c: Translating, x: Tensor, scale: Any, bias: Any, *sizes: Any) -
 @translates("native_batch_norm")
 def _batch_norm(c: Translating, x: Tensor, scale: Any, bias: Any, mean: Any, var: Any, *how: Any) -> Any:
     training, _, epsilon = how
-    if training:
-        return NotImplemented
     parameters = (
-        np.ones(len(mean)) if scale is None else scale,
-        np.zeros(len(mean)) if bias is None else bias,
+        np.ones(x.shape[1]) if scale is None else scale,
+        np.zeros(x.shape[1]) if bias is None else bias,
     )
-    return c("BatchNormalization", x, *parameters, mean, var, epsilon=epsilon), None, None
+    if not training:
+        return c("BatchNormalization", x, *parameters, mean, var, epsilon=epsilon), None, None
+    if mean is None and len(x) == 1 and x.ndim > 2:  # as instance_norm calls it
+        y = c("InstanceNormalization", x, *parameters, epsilon=epsilon)
+        return y, *_statistics(c, x.flatten(2), epsilon)
+    return NotImplemented
 
 
 @translates("scaled_dot_product_flash_attention_for_cpu")

@@ -16,7 +16,7 @@ from fakelowp.float_flags import default_flags
 from fakelowp.frontends.loading import Sample, load_samples
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.nodes import list_by_operator, nested
-from fakelowp.graph.precision import cast_taken, describe_cast, why_nothing_is_narrow
+from fakelowp.graph.precision import cast_rule, cast_taken, describe_cast, why_nothing_is_narrow
 from fakelowp.graph.rewrites import rewrite
 from fakelowp.profiles import Profile, load_profile
 from fakelowp.scanning.causes import Causes
@@ -133,6 +133,8 @@ def scan_samples(samples: Sequence[Sample], request: Request) -> Scan:
         )
     if rule := cast_taken(graph, profile):
         notes.append(describe_cast(rule))
+    if graph.blind_note and cast_rule(graph, profile) == "all":
+        notes.append(graph.blind_note)
     if not any(figures.narrow for figures in nodes.values()):
         notes.append("No node ran in a narrow format.")
     positions = {name: position for position, name in enumerate(nodes)}

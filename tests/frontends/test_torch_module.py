@@ -70,7 +70,7 @@ def test_the_example_in_the_docs():
 def test_bad_feeds_are_explained():
     with pytest.raises(fakelowp.Error, match="did you mean 'offset'"):
         load_model(Net(), {"image": IMAGE, "ofset": OFFSET})
-    with pytest.raises(fakelowp.Error, match="torch cannot export Net"):
+    with pytest.raises(fakelowp.Error, match=r"Net fails on these inputs: .*'offset'"):
         load_model(Net(), IMAGE)
 
 

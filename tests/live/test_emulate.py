@@ -179,3 +179,12 @@ def test_each_thread_has_its_own_device():
     for thread in threads:
         thread.join()
     assert sums == {"fp16": 2048, "fp16-acc32": 3000, "torch": 3000}
+
+
+def test_compiled_code_is_emulated_and_stays_compiled_afterwards():
+    function = torch.compile(lambda x: x.sum(), backend=lambda *_: lambda x: [x.new_full((), 7)])
+    ones = torch.ones(3000, dtype=torch.float16)
+    for _ in range(2):
+        with fakelowp.emulate("fp16"):
+            assert function(ones) == 2048
+        assert function(ones) == 7
