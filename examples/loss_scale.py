@@ -1,4 +1,4 @@
-"""Training in fp16 stands still, as its gradients underflow. `watch` says where, and how to scale the loss."""
+"""Training in fp16 stands still, as its gradients underflow. `watch` says where, and gives a loss scale."""
 
 import torch
 from torch import nn

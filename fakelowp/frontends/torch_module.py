@@ -40,7 +40,7 @@ class _Function(torch.nn.Module):
 def from_torch(model: Callable[..., Any], feeds: Mapping[str, Any]) -> tuple[Graph, dict[str, Any]]:
     """Its inference for inputs of these shapes, and the feeds under the graph's names."""
     owner = getattr(model, "__self__", model)  # a method, such as `encode`, belongs to its module
-    module = owner if isinstance(owner, torch.nn.Module) else _Function(model)
+    module: Any = owner if isinstance(owner, torch.nn.Module) else _Function(model)
     name = getattr(model, "__name__", type(model).__name__)
     _refuse_compiled_parts(module)
     _warn_of_training(module)

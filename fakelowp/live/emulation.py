@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from importlib import import_module
 from os import PathLike
 from typing import Any
 
@@ -16,11 +17,11 @@ class Emulation:
     """What `with emulate(...)` gives. It may be entered again, and goes on counting."""
 
     def __init__(self, profile: Profile, falls_back: bool, watch: bool) -> None:
-        from fakelowp.live.mode import EmulatingMode
-        from fakelowp.live.watching import WatchingMode
-
+        home, kind = (
+            ("watching", "WatchingMode") if watch else ("mode", "EmulatingMode")
+        )  # which import torch
         self.profile, self._blocks = profile, list[AbstractContextManager[None]]()
-        self._mode: Any = (WatchingMode if watch else EmulatingMode)(profile, falls_back)
+        self._mode = getattr(import_module(f"fakelowp.live.{home}"), kind)(profile, falls_back)
 
     def __enter__(self) -> "Emulation":
         self._blocks.append(block := self._mode.active())

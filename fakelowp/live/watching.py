@@ -132,7 +132,7 @@ class WatchingMode(EmulatingMode):
         if key not in self._steppers:
             if len(self._steppers) >= _MOST_STEPPERS:
                 self._steppers.clear()
-            self._steppers[key] = Stepper(call.graph(call.op, {}), profile, None)
+            self._steppers[key] = Stepper(call.graph(call.op, {}), profile, None, "")
         return self._steppers[key]
 
     def _add(self, op: str, event: Event, error: float) -> None:
@@ -142,7 +142,16 @@ class WatchingMode(EmulatingMode):
         place = (node and node.metadata.get(Place)) or self._places.here()
         call = str(self.calls[0].overloadpacket)
         new = LiveFinding(
-            event.kind, op, call, *place, bool(node), event.step, event.magnitude, event.detail, error
+            event.kind,
+            op,
+            call,
+            place.module,
+            place.source,
+            bool(node),
+            event.step,
+            event.magnitude,
+            event.detail,
+            error,
         )
         if known := self._found.get(key := (event.kind, op, call, place, bool(node))):
             new = replace(max(known, new, key=lambda each: each.own_error), count=known.count + 1)
