@@ -153,7 +153,9 @@ class Diagnosis:
             lost = limits.underflows(array := self._floats[name])
             if limits.low > self._limits.low and np.count_nonzero(lost) > np.count_nonzero(array) / 2:
                 yield self._underflow(f"input {name}", array, lost, limits.rounding.format)
-        if self._arithmetic.activations or self._arithmetic.weights:
+        if self._trial.quantises:
+            yield Event("rounding", "operands", self._input_scale(), "its input is quantised on the way")
+        elif self._arithmetic.activations or self._arithmetic.weights:
             detail = "they are rounded to {} and {}".format(*self._arithmetic.operand_formats)
             yield Event("rounding", "operands", self._input_scale(), detail)
 

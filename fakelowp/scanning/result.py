@@ -114,6 +114,7 @@ class Scan:
     notes: list[str]
     not_emulated: dict[str, str] = field(default_factory=dict)  # the operator of each such node
     metric: str = ERROR  # the measure of `errors` and `tolerance`
+    resized: bool = False  # whether the profile changed an output's shape
 
     @property
     def groups(self) -> list[FindingGroup]:
@@ -142,7 +143,8 @@ class Scan:
     def headline(self) -> str:
         error, tolerance = self.error, describe_error(self.tolerance, self.metric)
         size = describe_error(error, self.metric) + f" in {self.metric}" * (self.metric != ERROR)
-        state = "hold NaN or inf" if error == float("inf") else f"are off by {size}"
+        lost = "have other shapes" if self.resized else "hold NaN or inf"
+        state = lost if error == float("inf") else f"are off by {size}"
         verdict = f"Under {self.profile} the outputs {state} (tolerance {tolerance})."
         if count := len(self.not_emulated):
             operators = ", ".join(sorted(set(self.not_emulated.values())))

@@ -100,13 +100,14 @@ def scan_samples(samples: Sequence[Sample], request: Request) -> Scan:
     nodes: dict[str, NodeFigures] = {}
     errors: dict[str, float] = {}
     notes: list[str] = []
-    judged, relative = 0, 0.0
+    judged, relative, resized = 0, 0.0, False
     for index, sample in enumerate(samples):
         stepper, truth = request.begin(samples, index)
         seen = survey(stepper, sample.feeds, truth)
         experiments = Experiments(stepper, sample.feeds, truth)
         causes = Causes(experiments, seen, tolerance, first_alike(stepper.graph)).findings()
         judged, relative = judged + sum(truth.judged.values()), max(relative, seen.relative_error)
+        resized |= not seen.resized_at.keys().isdisjoint(truth.outputs)
         for each in [*causes, *_nans_of_fp32(stepper.graph, sample, seen)]:
             finding = replace(each, sample=index, metric=metric)
             key = finding.node, finding.event
@@ -150,6 +151,7 @@ def scan_samples(samples: Sequence[Sample], request: Request) -> Scan:
         [*dict.fromkeys(notes)],
         {node.name: node.op for node in foreign},
         metric,
+        resized,
     )
 
 
@@ -173,6 +175,8 @@ def _notes(sample: Sample, truth: Truth, seen: Survey, causes: list[Finding]) ->
                 f"{count:,} of the {array.size:,} values of the output {name!r} are NaN, infinite or at "
                 "float32's limit even in fp32, and have no error to measure"
             )
+        if origin := seen.resized_at.get(name):
+            yield f"The output {name!r} has another shape, which counts as NaN; shapes differ from {origin}"
         if (origin := seen.lost_at.get(name)) and blamed and blamed.isdisjoint(["", origin.name]):
             yield f"The NaN or inf in the output {name!r} first appears at {origin}"
 

@@ -41,6 +41,7 @@ class Survey:
     tensor_errors: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     lost_at: dict[str, Node] = field(default_factory=dict)  # where the profile made a tensor's NaN or inf
+    resized_at: dict[str, Node] = field(default_factory=dict)  # where it changed a tensor's shape
     nan_at: dict[str, Node] = field(default_factory=dict)  # where a NaN that fp32 has too came in
 
 
@@ -93,6 +94,8 @@ def _side_by_side(stepper: Stepper, wide: Tensors, narrow: Tensors, result: Surv
         if trial and any(map(is_float, [*true.values(), *trial.inputs.values()])):
             _record(trial, wide, [*steps.values(), *got.values()], result)
         for name, array in true.items():
+            if got[name].shape != array.shape:
+                result.resized_at[name] = _origin(node, result.resized_at)
             if is_float(array) and not stepper.constants.issuperset(true):
                 if _is_lost(got[name], array):
                     result.lost_at[name] = _origin(node, result.lost_at)
@@ -121,7 +124,7 @@ def _record(trial: Trial, wide: Tensors, narrow: list[np.ndarray], result: Surve
         result.suspects[node] = replace(suspect, position=earlier.position)
     error, span = max(errors[name] for name in trial.true), Span.around(map(Span.of, trial.true.values()))
     is_narrow, peak = (
-        format.is_narrow or bool(trial.codes or trial.arithmetic.unquantised),
+        format.is_narrow or trial.quantises or bool(trial.arithmetic.unquantised),
         _peak(trial, wide, event),
     )
     figures = NodeFigures(node.name, node.op, is_narrow, error, trial.error, span, peak)

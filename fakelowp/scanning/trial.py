@@ -53,7 +53,9 @@ class Trial:
         else:
             self.got = stepper.narrow(node, self.inputs, got)
         self.codes, self.is_activation, first = None, False, node.outputs[0]
-        if unshifted := [array for name, array in self._want_steps.items() if name.startswith("unshifted#")]:
+        unshifted = [array for name, array in self._want_steps.items() if name.startswith("unshifted#")]
+        self.quantises = bool(unshifted)
+        if unshifted and node.has(Trait.QUANTISES):
             self.codes = Codes(self.got[first], self.want[first], unshifted[-1])
             self.is_activation = not np.array_equal(
                 unshifted[-1], self._want_steps.get("scaled#1", unshifted[-1]), equal_nan=True
@@ -70,6 +72,7 @@ class Trial:
         pairs = [
             (name.partition("#")[0], got, self._want_steps.get(name)) for name, got in self._got_steps.items()
         ]
+        pairs = [] if self.quantises else pairs  # the wide run took other steps
         result = pairs.pop()[0] if [*self._got_steps] == ["square#1"] else RESULT
         pairs += [(result, got, self.want[name]) for name, got in self.got.items()]
         return [

@@ -200,3 +200,10 @@ def test_many_overflows_that_do_harm_only_together_are_all_listed():
     result = scan_stack([100] * 30, tolerance=0.2)
     assert causes(result) == [("", "overflow")]
     assert sum(each.event == "overflow" for each in result.harmless) == 30
+
+
+def test_an_output_of_another_shape_is_not_said_to_hold_nan():
+    body = "<float edge = {1000}> { c = Greater(x, edge)  picked = Compress(x, c)  y = Neg(picked) }"
+    result = fakelowp.scan(model_of(body), [1000.1, 2000])
+    assert causes(result) == [("c", "rounding")] and "the outputs have other shapes" in result.headline
+    assert "shapes differ from Compress 'picked'" in str(result)

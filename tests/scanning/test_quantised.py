@@ -88,3 +88,11 @@ def test_a_range_may_stand_for_a_relu_after_a_sum():
         assert not result.findings and "fused Relu" in str(result)
     assert causes(fakelowp.scan(quantised(after_a_sum, 5 / 255, zero=-128), x)) == [("q", "overflow")]
     assert causes(fakelowp.scan(quantised(PAIR, 8 / 255, zero=-128), x)) == [("q", "overflow")]
+
+
+def test_a_product_that_quantises_its_own_input():
+    body = "y = com.microsoft.DynamicQuantizeMatMul(x, w, s)"
+    model = quantised(body, 0.01, w=np.int8([[0, 0], [50, 100], [100, -70]]))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    (finding,) = fakelowp.scan(model, [1000, 1, 1.5], "fp32").harmful
+    assert (finding.event, finding.step, finding.effect) == ("rounding", "operands", pytest.approx(1, 1e-3))

@@ -33,7 +33,7 @@ _function("GroupedMatMul", _SUMS, roles=(DATA, DATA, INDEX, DATA), **MULTIPLIES)
 _function("RotaryEmbedding", Trait.COMPUTES, roles=(DATA, DATA, DATA, INDEX))
 
 
-@composite("MeanVarianceNormalization", _SUMS)
+@composite("MeanVarianceNormalization", _SUMS | Trait.STAYS_WIDE)  # ONNX defines it for float32 alone
 def _standardise(b: Builder, x: str, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> str:
     mean = b("ReduceMean", x, axes, step="mean")
     squares = b("ReduceMean", b("Mul", x, x, step="square"), axes)
