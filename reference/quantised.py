@@ -91,7 +91,7 @@ def int8_add(unit: Unit, *inputs: Array) -> Array:
     """Each ratio of scales is rounded to a multiple of the 22nd bit of the larger."""
     (s_a, z_a), (s_b, z_b), (S, P) = (_scalars(unit, *inputs[at : at + 2]) for at in (1, 4, 6))
     shift = 22 - np.frexp(max(s_a / S, s_b / S))[1]
-    m_a, m_b = np.rint(np.ldexp(np.float64([s_a / S, s_b / S]), shift))
+    m_a, m_b = np.rint(np.ldexp(np.array([s_a / S, s_b / S], np.float64), shift))
     acc = m_a * (inputs[0].astype(np.int64) - z_a) + m_b * (inputs[3].astype(np.int64) - z_b)
     return saturated(away(np.ldexp(acc, -shift)) + P)
 

@@ -178,7 +178,7 @@ def _int8_mlp(s: Sketch, x: Drawn) -> Drawn:
 
 
 def _int8_fc_chain(s: Sketch) -> Drawn | quantised.Quantised:
-    x = quantised.dequantise(s, cases.all["Int8FC"](s))  # type: ignore[operator]
+    x = quantised.dequantise(s, quantised.int8_fc(s))
     with s.scope("then"):
         return _layer("Relu", s, x) if s.pick("relu", (False, True)) else quantised.quantise(s, x)
 

@@ -100,7 +100,7 @@ def _int8_add(s: Sketch) -> Drawn:
     return s.add("Int8Add", [*a, *b, *grid(s, "y")], a.codes.shape, is_float=False)
 
 
-def _int8_fc(s: Sketch) -> Quantised:
+def int8_fc(s: Sketch) -> Quantised:
     scale = s.pick("q_scale", _SCALES[:7])
     return fully_connected(s, codes(s, s.shape((2,), main=-1, empty=slice(1)), scale), scale)
 
@@ -118,7 +118,7 @@ cases.update(
         "Int8Dequantize": lambda s: dequantise(s, codes(s)),
         "Int8Relu": lambda s: relu(s, codes(s)),
         "Int8Swish": _swish,
-        "Int8FC": _int8_fc,
+        "Int8FC": int8_fc,
         "Int8Conv": _int8_conv,
         "Int8Add": _int8_add,
     }

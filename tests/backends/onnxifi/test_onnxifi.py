@@ -240,6 +240,7 @@ def test_a_sweep_goes_on_through_aborts_and_groups_them(toy):
     [
         (None, {"transB": 1}, ["Transpose", "MatMul"]),
         (X[:, 0], {"transB": 1, "alpha": 0.3, "beta": 1.7}, ["Transpose", "MatMul", "Mul", "Mul", "Add"]),
+        (X[:, 1], {"transB": 1, "beta": 0.0}, ["Transpose", "MatMul"]),
         (X[0], {"transA": 1}, ["Gemm"]),
     ],
 )

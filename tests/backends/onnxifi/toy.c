@@ -7,6 +7,7 @@
  * - takes float32 graphs only, and float16 just for the weights of FbFCPacked, which must have them;
  * - rejects every ONNX model with inputs when asked, but compiles it, and passes an empty tensor but cannot compile it;
  * - gives no statistics for LayerNorm, whose epsilon is 1e-3, and rounds MatMul's products but not FC's;
+ * - folds constants in float32, and makes an FC of a MatMul and the Add of one row;
  * - aborts while loading what `is_fatal` lists, and while compiling Neg, Ceil or ConvTranspose for fp16;
  * - ignores the third input of Max and Min, and gives garbage for a float16 embedding table.
  *
@@ -37,7 +38,7 @@ typedef struct { int32_t tag; uint64_t type; event *event; } fence;
 _Static_assert(sizeof(descriptor) == 96 && offsetof(descriptor, buffer) == 88 && sizeof(fence) == 24, "foxi");
 
 typedef struct { const uint8_t *at, *end; } span;
-typedef struct { span name; int rank, type, is_weight; int64_t shape[8]; float *data, scale; int zero; } tensor;
+typedef struct { span name; int rank, type, is_weight, is_wide, uses; int64_t shape[8]; float *data, scale; int zero; } tensor;
 typedef struct { span message, type; int count; tensor *inputs[3], *output; } node;
 typedef struct {
   int onnx, num_tensors, num_nodes, num_inputs, num_outputs, num_weights;
@@ -210,6 +211,11 @@ static int load(graph *g, int onnx, span payload) {
 
 static float rounded(const tensor *t, float value) { return half && t->type == FLOAT32 ? (_Float16)value : value; }
 
+/* An operand, as a node reads it. */
+static float at(const node *n, const tensor *t, int64_t i) {
+  return n->output->is_weight || t->is_wide ? t->data[i] : rounded(t, t->data[i]);
+}
+
 static int matches(const descriptor *given, const tensor *t) {
   return given->tag == 0x43DFBF69 && !given->memory && !given->offline && given->type == t->type && given->rank == t->rank &&
          !memcmp(given->shape, t->shape, t->rank * 8) && given->quantized == (t->type == UINT8) && (!given->quantized || given->axis == 1);
@@ -220,13 +226,13 @@ static void read_tensor(const descriptor *from, tensor *t) {
     t->data[i] = t->type == UINT8 ? ((uint8_t *)from->buffer)[i] - 128
                  : t->type == INT32 ? ((int32_t *)from->buffer)[i]
                  : t->type == INT64 ? ((int64_t *)from->buffer)[i]
-                 : t->type == FLOAT16 ? (float)((_Float16 *)from->buffer)[i] : rounded(t, ((float *)from->buffer)[i]);
+                 : t->type == FLOAT16 ? (float)((_Float16 *)from->buffer)[i] : ((float *)from->buffer)[i];
 }
 
 static void write_tensor(const tensor *t, descriptor *to) {
   for (int64_t i = 0; i < size_of(t); i++) {
     if (t->type == UINT8) ((int8_t *)to->buffer)[i] = t->data[i];
-    else ((float *)to->buffer)[i] = t->data[i];
+    else ((float *)to->buffer)[i] = rounded(t, t->data[i]);
   }
   if (to->quantized) *to->scales = t->scale, *to->biases = t->zero;
 }
@@ -242,7 +248,7 @@ static float bag(const node *n, int64_t i) {
   int64_t width = size_of(table) / table->shape[0];
   float *index = n->inputs[1]->data, *lengths = n->inputs[2]->data, sum = 0;
   for (int k = 0; k < i / width; k++) index += (int)lengths[k];
-  for (int k = 0; k < lengths[i / width]; k++) sum = rounded(n->output, sum + table->data[(int)index[k] * width + i % width]);
+  for (int k = 0; k < lengths[i / width]; k++) sum = rounded(n->output, sum + at(n, table, (int)index[k] * width + i % width));
   return table->type == FLOAT16 ? 1 / sum : sum;
 }
 
@@ -254,12 +260,12 @@ static float element(const node *n, int64_t i) {
     int has_bias = n->count == 3, by_rows = is(n, "FC FbFCPacked");
     float sum = 0;
     for (int64_t k = 0; k < depth; k++) {
-      float product = a->data[row * depth + k] * b->data[by_rows ? column * depth + k : k * columns + column];
-      sum += has_bias ? product : rounded(y, product);
+      float product = at(n, a, row * depth + k) * at(n, b, by_rows ? column * depth + k : k * columns + column);
+      sum += has_bias || y->is_wide || y->is_weight ? product : rounded(y, product);
     }
-    return has_bias ? sum + n->inputs[2]->data[column] : sum;
+    return has_bias ? sum + at(n, n->inputs[2], column) : sum;
   }
-  float x = a->data[i], other = b ? b->data[i % size_of(b)] : 0;
+  float x = at(n, a, i), other = b ? at(n, b, i % size_of(b)) : 0;
   if (is(n, "Relu")) return x < 0 ? 0 : x;
   if (is(n, "Add Mul")) return is(n, "Add") ? x + other : x * other;
   if (is(n, "Max Min")) return is(n, "Max") ? fmaxf(x, other) : fminf(x, other);
@@ -284,7 +290,7 @@ static void *work(void *given) {
   for (node *n = g->nodes; n < g->nodes + g->num_nodes; n++) {
     if (is(n, "Cos")) return NULL;
     if (is(n, "Sin")) done->status = INTERNAL;
-    else for (int64_t i = 0; i < size_of(n->output); i++) n->output->data[i] = rounded(n->output, element(n, i));
+    else for (int64_t i = 0; i < size_of(n->output); i++) n->output->data[i] = element(n, i);
   }
   for (int i = 0; i < g->num_outputs; i++) write_tensor(g->outputs[i], &g->out[i]);
   done->signalled = 1;
@@ -341,6 +347,18 @@ int onnxReleaseGraph(graph *g) {
   return free(g->payload), release(g);
 }
 
+static void rewrite(graph *g) {
+  for (int i = 0; i < g->num_outputs; i++) g->outputs[i]->uses++;
+  for (node *n = g->nodes; n < g->nodes + g->num_nodes; n++) {
+    n->output->is_weight = 1;
+    for (int i = 0; i < n->count; i++) n->inputs[i]->uses++, n->output->is_weight &= n->inputs[i]->is_weight;
+  }
+  for (node *n = g->nodes; n < g->nodes + g->num_nodes; n++)
+    for (node *add = n; add < g->nodes + g->num_nodes; add++)
+      if (is(n, "MatMul") && is(add, "Add") && add->inputs[0] == n->output && n->output->uses == 1 && !n->output->is_weight)
+        n->output->is_wide = n->output->shape[0] == 1 || (add->inputs[1]->is_weight && add->inputs[1]->rank < 2);
+}
+
 /* As in Glow, the weights' memory is borrowed until the graph is released. */
 int onnxInitGraph(int *backend, const uint64_t *properties, size_t size, const void *model, uint32_t count,
                   const descriptor *weights, graph **made, uint32_t sequence_length, void *reader) {
@@ -361,7 +379,7 @@ int onnxInitGraph(int *backend, const uint64_t *properties, size_t size, const v
   if (status) return onnxReleaseGraph(g), status;
   for (int i = 0; i < g->num_inputs; i++) if (!g->inputs[i]->is_weight) g->inputs[fed++] = g->inputs[i];
   for (int i = 0; i < g->num_tensors; i++) g->tensors[i].data = calloc(size_of(&g->tensors[i]) + 1, 4);
-  return g->num_inputs = fed, *made = g, OK;
+  return rewrite(g), g->num_inputs = fed, *made = g, OK;
 }
 
 int onnxReleaseBackendID(void *id) { return release(id); }
