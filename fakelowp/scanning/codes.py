@@ -21,7 +21,7 @@ def as_codes(unrounded: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.asarray(np.clip(whole, *limits_of(dtype))).astype(dtype)
 
 
-class Codes:
+class CodePair:
     def __init__(self, got: np.ndarray, want: np.ndarray, unshifted: np.ndarray) -> None:
         """`unshifted` is `want` before the zero point is added."""
         format, (low, high) = format_of(got.dtype), limits_of(got.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from fakelowp.pages import number
 from fakelowp.profiles.formats import Format
 from fakelowp.records import Trait
-from fakelowp.scanning.codes import Codes
+from fakelowp.scanning.codes import CodePair
 from fakelowp.scanning.measures import Limits, describe_error, is_float, plain, relative_error
 from fakelowp.scanning.scales import Scales
 from fakelowp.scanning.stepping import QUANTISING
@@ -78,7 +78,7 @@ class Diagnosis:
         events = [self.event(), *self._causes_of_error(), self._vanished_input(0), self._mild_underflow()]
         return [*filter(None, events), Event("rounding", RESULT, self._input_scale(), detail)]
 
-    def _faults_of_scale(self, codes: Codes) -> Iterator[Event]:
+    def _faults_of_scale(self, codes: CodePair) -> Iterator[Event]:
         """The last is plain rounding. A quantised product has no real values to show, only codes."""
         yield from self._overflowing_inputs()
         if not codes.want.size:

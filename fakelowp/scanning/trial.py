@@ -8,7 +8,7 @@ import numpy as np
 
 from fakelowp.graph import Node, Tensors
 from fakelowp.records import Trait
-from fakelowp.scanning.codes import Codes
+from fakelowp.scanning.codes import CodePair
 from fakelowp.scanning.measures import Limits, is_float, plain, worst_error
 from fakelowp.scanning.stepping import Stepper
 
@@ -56,7 +56,7 @@ class Trial:
         unshifted = [array for name, array in self._want_steps.items() if name.startswith("unshifted#")]
         self.quantises = bool(unshifted)
         if unshifted and node.has(Trait.QUANTISES):
-            self.codes = Codes(self.got[first], self.want[first], unshifted[-1])
+            self.codes = CodePair(self.got[first], self.want[first], unshifted[-1])
             self.is_activation = not np.array_equal(
                 unshifted[-1], self._want_steps.get("scaled#1", unshifted[-1]), equal_nan=True
             )
