@@ -1,5 +1,6 @@
 """Our own operators as the Caffe2 operators that they came from."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -73,6 +74,13 @@ def _fully_connected(writer: Writer, node: Node) -> None:
     writer.result("Int8FC", *blobs, bias, **writer.quantisation(6)).engine = node.attributes.get("engine", "")
 
 
+def _add(writer: Writer, node: Node) -> None:
+    ratios = (writer.scalar(at) / (writer.scalar(6) or math.nan) for at in (1, 4))
+    need(all(2**-14 <= each < 2**8 for each in ratios), "scales from 2^-14 to 2^8 times the output's")
+    blobs = writer.quantised(*node.inputs[:3]), writer.quantised(*node.inputs[3:6])
+    writer.result("Int8Add", *blobs, **writer.quantisation(6))
+
+
 def _rowwise(pattern: str) -> Exporter:
     return lambda writer, node: writer.result(pattern.format(node.attributes["bits"]), *node.inputs)
 
@@ -84,12 +92,7 @@ EXPORTERS: dict[str, Exporter] = {
     "Int8Quantize": lambda writer, node: _quantise(writer, node.inputs[0]),
     "Int8Dequantize": lambda writer, node: writer.result("Int8Dequantize", writer.quantised(*node.inputs)),
     "Int8Relu": _relu,
-    "Int8Add": lambda writer, node: writer.result(
-        "Int8Add",
-        writer.quantised(*node.inputs[:3]),
-        writer.quantised(*node.inputs[3:6]),
-        **writer.quantisation(6),
-    ),
+    "Int8Add": _add,
     "Int8FC": _fully_connected,
     "Int8Swish": _swish,
     "TanhInt8Quantize": lambda writer, node: _quantise(writer, writer.step("Tanh", node.inputs[0])),
