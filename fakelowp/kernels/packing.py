@@ -7,7 +7,7 @@ import numpy as np
 
 from fakelowp.kernels.addressing import offsets
 from fakelowp.kernels.buffers import aligned_empty
-from fakelowp.kernels.emitter import I16, Emitter, Value
+from fakelowp.kernels.emitter import Emitter, Value
 from fakelowp.kernels.jit import launch
 from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size, name_of
 from fakelowp.kernels.target import current_target
@@ -17,7 +17,8 @@ _TERMS_AT_ONCE = 16  # so that a row-major and a column-major source are both re
 
 
 class Packed(NamedTuple):
-    panels: np.ndarray  # batch axes, panel, term, column within the panel
+    # Batch axes, panel, term, column within the panel. In bf16, the two vectors share each 32-bit word.
+    panels: np.ndarray
     columns: int
 
 
@@ -50,28 +51,32 @@ def _generate(e: Emitter, program: Program, dtype: str, result_dtype: str) -> No
         batch, first = item // groups, item % groups * _TERMS_AT_ONCE
         matrix = source + e.word(batch_offsets, batch)
 
-        def vector(index: Value) -> None:
-            column = index * e.width
-            panel = batch * panel_count + index // PANEL_VECTORS
-            destination = panels + (panel * terms * PANEL_VECTORS + index % PANEL_VECTORS) * vector_bytes
-            contiguous = stride.equals(item_size(dtype)) & (column + e.width <= columns)
+        def panel(index: Value) -> None:
+            column, line_bytes = index * (PANEL_VECTORS * e.width), PANEL_VECTORS * vector_bytes
+            destination = panels + (batch * panel_count + index) * terms * line_bytes
+            contiguous = stride.equals(item_size(dtype)) & (column + PANEL_VECTORS * e.width <= columns)
             # Columns past the last repeat it; their results are thrown away.
-            lanes = [(column + lane).at_most(columns - 1) * stride for lane in range(e.width)]
+            lanes = [(column + lane).at_most(columns - 1) * stride for lane in range(PANEL_VECTORS * e.width)]
+            starts = range(0, len(lanes), e.width)
 
             def term(k: Value) -> None:
                 row = matrix + e.word(term_offsets, k)
-                (stored,) = e.branch(
+                stored = e.branch(
                     contiguous,
-                    lambda: [e.load(row + lanes[0], element, e.width)],
-                    lambda: [e.vector([e.load(row + lane, element) for lane in lanes])],
+                    lambda: [e.load(row + lanes[at], element, e.width) for at in starts],
+                    lambda: [
+                        e.vector([e.load(row + x, element) for x in lanes[at : at + e.width]])
+                        for at in starts
+                    ],
                 )
-                rounded = evaluate(e, program, [as_float(stored, dtype)])
+                rounded = [evaluate(e, program, [as_float(each, dtype)]) for each in stored]
                 if result_dtype == "bfloat16":
-                    rounded = (rounded.bits >> 16).cast("trunc", I16)
-                e.store(destination + k * (PANEL_VECTORS * vector_bytes), rounded)
+                    rounded = [rounded[0].bits >> 16 | rounded[1].bits & -(2**16)]
+                for at, each in enumerate(rounded):
+                    e.store(destination + k * line_bytes + at * vector_bytes, each)
 
             e.loop(first, (first + _TERMS_AT_ONCE).at_most(terms), term)
 
-        e.loop(0, panel_count * PANEL_VECTORS, vector)
+        e.loop(0, panel_count, panel)
 
     e.loop(e.start, e.stop, group)

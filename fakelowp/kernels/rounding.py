@@ -23,7 +23,7 @@ def round_to(x: Value, rounding: Rounding) -> Value:
     if format == FP64:
         return x.widened()
     if rounding.flushes_below:
-        x = (abs(x) < rounding.flushes_below).select(x * 0, x)
+        x = (abs(x) < rounding.flushes_below).select((x.bits ^ abs(x).bits).as_float(), x)
     ieee_overflow = rounding.overflow in ("inf", "saturate")
     nearest = rounding.mode == "nearest_even" and ieee_overflow
     if format == FP32 and (nearest or x.element == F32):
@@ -32,6 +32,10 @@ def round_to(x: Value, rounding: Rounding) -> Value:
         result = _clamped(x, rounding).cast("fptrunc", F16).cast("fpext", F32)
     elif x.element == F32 and (format.exponent_bits, format.specials) == (8, "ieee") and nearest:
         result = _drop_low_bits(_clamped(x, rounding), format)
+    elif _rounds_away_on_bits(x, rounding):
+        dropped = carrier(x).mantissa_bits - format.mantissa_bits
+        result = x.is_nan().select(x, ((x.bits + 2 ** (dropped - 1)) & -(2**dropped)).as_float())
+        result = result.cast("fptrunc", F32)
     else:
         fits_float32 = format.exponent_bits < 8 and format.mantissa_bits < 23
         result = _round_generally(
@@ -39,6 +43,13 @@ def round_to(x: Value, rounding: Rounding) -> Value:
         )
         result = result.cast("fptrunc", F32) if result.element == F64 else result
     return flushed(result, rounding).known(None if rounding.overflow == "unbounded" else format)
+
+
+def _rounds_away_on_bits(x: Value, rounding: Rounding) -> bool:
+    """With float32's exponents and no subnormals left, the conversion has only the infinity to make."""
+    has_range = (rounding.format.exponent_bits, rounding.format.specials) == (8, "ieee")
+    is_plain = rounding.mode == "nearest_away" and rounding.overflow in ("inf", "always_inf")
+    return x.element == F64 and has_range and is_plain and rounding.flushes_below > 0
 
 
 def round_finite(x: Value, format: Format) -> Value:

@@ -4,12 +4,12 @@ docs/arithmetic.md defines the stages. Each method here emits one stage for all 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import product
-from operator import add, or_
+from operator import add, and_, or_
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +61,6 @@ def run_tensor_core(
     stages, scaling = (a.core_products, a.alignment, a.groups, a.join), a.block_scaling
     room = 2 ** max((19 if a.alignment == "nearest_away" else 29) - bits, -1)  # terms, before a count is full
     in_float32 = room >= 1 and all(each.mantissa_bits <= 10 for each in a.factor_formats)
-    plain = stages == ("exact", "toward_zero", "one", "fused") and not (scaling or a.join_bits)
     core = Core(
         a.factor_formats,
         sums,
@@ -71,10 +70,7 @@ def run_tensor_core(
         a.block if not bits or a.groups == "sixteens" else 0,
         scaling.recipe if scaling else "",
         in_float32,
-        in_float32
-        and plain
-        and a.block <= room
-        and (sums, a.kept_bits) == (Rounding(FP32, "toward_zero"), 23),
+        in_float32 and a.block <= room and _joins_in_32_bits(a),
     )
     powers = [2.0**bits, 2.0 ** (a.join_bits or bits), max(2.0**a.min_exponent, _BELOW_ANY_PRODUCT)]
     terms, span = right.panels.shape[-2] if terms is None else terms, scaling.size if scaling else 1
@@ -82,6 +78,25 @@ def run_tensor_core(
     rows = 3 if bits else 2
     return run_tiles(
         _generate, (core,), arguments, rows, left, term_rank, right, start, dtype_for(sums.format), seed
+    )
+
+
+def _joins_in_32_bits(a: Arithmetic) -> bool:
+    sums, bits, is_phased = a.for_sums, a.join_bits or a.alignment_bits, a.core_products == "phased"
+    if a.block_scaling or a.kept_bits < 23 or sums.mode == "stochastic" or not 0 < bits <= 28:
+        return False
+    if a.join == "fused":
+        is_usual = sums.format == FP32 and sums.mode in ("toward_zero", "nearest_even")
+        return is_usual and a.groups == "one" and not is_phased
+    if sums.format.exponent_bits != 8 or a.min_exponent > -100 or a.alignment == "complement":
+        return False
+    if a.join == "floored":
+        return a.groups == "one" and not is_phased
+    return (
+        a.join.startswith("rounded")
+        and a.alignment == "nearest_away"
+        and a.alignment_bits <= bits
+        and a.block << bits <= 2**28
     )
 
 
@@ -103,6 +118,10 @@ def _larger(a: Value, b: Value) -> Value:
     return a.at_least(b)
 
 
+def _larger_bits(a: Value, b: Value) -> Value:
+    return a.bits.intrinsic("umax", b.bits).as_float()
+
+
 def _snapped(x: Value, quantum: Value, to_whole: Callable[[Value], Value]) -> Value:
     return to_whole(x * reciprocal_of_power(quantum)) * quantum
 
@@ -120,7 +139,16 @@ def _half_up(x: Value) -> Value:
 
 
 def _half_away(x: Value) -> Value:
-    return _cut(x + x.like(0.5).intrinsic("copysign", x))
+    return (
+        _cut(x) + _cut((x - _cut(x)) * 2)
+        if x.element == F32
+        else _cut(x + x.like(0.5).intrinsic("copysign", x))
+    )
+
+
+def _weight_of(phase: Value) -> Value:
+    """2 to the power by which a phase's nominal exponents are less."""
+    return ((phase.like(1023) - (phase & 1) * 5 - (phase >> 1) * 7) << 52).as_float()
 
 
 def _without_specials(x: Value) -> Value:
@@ -168,11 +196,22 @@ class _Stages:
             sides = zip((rows, columns), self.core.operands, strict=True)
             powers = product(*([_power(x, format.smallest_normal) for x in side] for side, format in sides))
             return [
-                most.at_least(a * b) if wide else (a * b).bits.intrinsic("umax", most.bits).as_float()
+                most.at_least(a * b) if wide else _larger_bits(a * b, most)
                 for most, (a, b) in zip(largest, powers, strict=True)
             ]
 
-        return self._over(span, wide, body, self._all(F64 if wide else F32))
+        def unless_subnormal(rows: Values, columns: Values, largest: Values) -> Values:
+            """A subnormal's power counts only beside an extreme factor, so the largest is kept too."""
+            left, right = ([*map(binade, side)] for side in (rows, columns))
+            powers = [*(a * b for a, b in product(left, right)), reduce(_larger_bits, left + right)]
+            return [*map(_larger_bits, powers, largest)]
+
+        if wide or any(each.exponent_bits < 8 for each in self.core.operands):
+            return self._over(span, wide, body, self._all(F64 if wide else F32))
+        first, *others, factor = self._over(
+            span, False, unless_subnormal, [*self._all(F32), *self._all(F32)[:1]]
+        )
+        return [(factor < _ORDINARY).select(first, math.inf), *others]
 
     def _products(self, rows: Values, columns: Values, phase: Value | None) -> list[Value]:
         def part(x: Value, is_low: Value, high_bits: int, all_bits: int) -> Value:
@@ -288,8 +327,7 @@ class _Stages:
         def one_pass(phase: Value | None, *totals: Value) -> list[Value]:
             factors = weights
             if phase:
-                less = ((phase & 1) * 5 + (phase >> 1) * 7) << 52
-                factors = [(self.e.constant(F64, 1).bits - less).as_float()] * self.count
+                factors = [_weight_of(phase)] * self.count
             groups = []
             for span, (extreme, largest) in zip(spans, found, strict=True):
                 powers = [
@@ -308,17 +346,22 @@ class _Stages:
 
         return self.e.loop(0, self.fidelity, one_pass, totals) if is_phased else one_pass(None, *totals)
 
+    def _negatives(self, first: Value) -> list[Value]:
+        def body(rows: Values, columns: Values, counts: Values) -> Values:
+            return list(map(add, counts, ((a.bits ^ b.bits) >> 31 for a, b in product(rows, columns))))
+
+        return self._over(self._span(first, self.block), False, body, self._all(I32))
+
+    def _complements(self, total: Value, negatives: Value) -> Value:
+        """Each product whose sign is not the total's comes out one step further from it."""
+        return (total.bits < 0).select(self.block.cast("trunc", I32).splat(total.lanes), 0) - negatives
+
     def _joined(
         self, first: Value, totals: Values, groups: list[tuple[list[Value], list[Value]]], number: Value
     ) -> list[Value]:
         negatives: list[Value | None] = [None] * self.count
         if self.core.alignment == "complement":
-
-            def body(rows: Values, columns: Values, counts: Values) -> Values:
-                signs = ((a.bits ^ b.bits) >> 31 for a, b in product(rows, columns))
-                return list(map(add, counts, signs))
-
-            negatives = [*self._over(self._span(first, self.block), False, body, self._all(I32))]
+            negatives = [*self._negatives(first)]
         results = []
         for place, total in enumerate(totals):
             self.tiles.seed_randomness(number, place)
@@ -335,8 +378,8 @@ class _Stages:
                 most = most.at_least(own).at_least(self.lowest).at_most(_ABOVE_ANY_PRODUCT)
                 sums = [_snapped(each, most * fine, _cut) for each in sums]
             exact = reduce(add, sums) + _snapped(c, most * fine, _cut)
-            if negatives:  # each product whose sign is not the total's comes out one step short
-                steps = (c.bits < 0).select(self.block.cast("trunc", I32).splat(c.lanes), 0) - negatives
+            if negatives:
+                steps = self._complements(c, negatives)
                 is_empty = (most <= self.lowest) & exact.equals(0)
                 exact = is_empty.select(exact, exact + steps.cast("sitofp", F64) * (most * fine))
             return self._rounded(exact) + 0.0  # an underflow is +0
@@ -376,29 +419,88 @@ class _Stages:
         )
 
     def in_32_bits(self, first: Value, *totals: Value) -> list[Value]:
-        """The usual fused block, far from float32's and int32's limits. Any other is redone in float64."""
-        span = self._span(first, self.block)
-        unit, lowest = (
-            each.cast("fptrunc", F32) for each in (self.unit, self.lowest.at_least(1 / _ORDINARY))
-        )
-        powers = [
-            most.at_least(binade(total)).at_least(lowest)
-            for most, total in zip(self._largest_powers(span, False), totals, strict=True)
-        ]
-        scales = [reciprocal_of_power(power) * unit for power in powers]
-        results, unusual = [], []
-        for count, total, power, scale in zip(
-            self._counts(span, scales), totals, powers, scales, strict=True
-        ):
-            whole = count + (total * scale).cast("fptosi", I32)
-            near_wrapping = abs(count.cast("sitofp", F32)) + unit * 2 >= 2**31 - 2**10
-            tiny = total.differs(0) & (abs(total) < 1 / _ORDINARY) if self.halves else power <= 1 / _ORDINARY
-            unusual.append((power < _ORDINARY).select(near_wrapping | tiny, 1))
-            results.append(_toward_zero(whole) * reciprocal_of_power(scale))
+        """The usual block, far from float32's and int32's limits. Any other is redone in float64."""
+        join, spans = self.core.join, self._spans(first)
+        unit, join_unit = (each.cast("fptrunc", F32) for each in (self.unit, self.join_unit))
+        largest = [self._largest_powers(span, False) for span in spans]
         careful = copy(self)
         careful.core = self.core._replace(in_float32=False)
         again = partial(careful.aligned, first, *totals)
-        return self.e.branch(reduce(or_, unusual).any(), again, lambda: results, rare=True)
+        if join == "fused":
+            results, unusual = self._fused(first, totals, largest[0], unit, join_unit)
+            return self.e.branch(reduce(or_, unusual).any(), again, lambda: results, rare=True)
+
+        def one_pass(phase: Value | None, *totals: Value) -> list[Value]:
+            weight, groups = phase and _weight_of(phase).cast("fptrunc", F32), []
+            for span, powers in zip(spans, largest, strict=True):
+                powers = [power * weight for power in powers] if weight else powers
+                counts = self._counts(span, [reciprocal_of_power(power) * unit for power in powers], phase)
+                groups.append(zip(powers, counts, strict=True))
+            stage = self._floored if join == "floored" else self._nearest
+            return [stage(total, own, unit, join_unit) for total, *own in zip(totals, *groups, strict=True)]
+
+        def ordinary() -> Values:
+            is_phased = self.core.products == "phased"
+            return self.e.loop(0, self.fidelity, one_pass, totals) if is_phased else one_pass(None, *totals)
+
+        sizes = [
+            *(each for group in largest for each in group),
+            *(x.equals(0).select(1, abs(x)) for x in totals),
+        ]
+        usual = reduce(and_, ((size > 1 / _ORDINARY) & (size < _ORDINARY) for size in sizes))
+        return self.e.branch((~usual).any(), again, ordinary, rare=True)
+
+    def _fused(
+        self, first: Value, totals: Values, largest: Values, unit: Value, join_unit: Value
+    ) -> tuple[Values, Values]:
+        """The results, and which of them cannot be trusted."""
+        core, lowest = self.core, self.lowest.at_least(1 / _ORDINARY).cast("fptrunc", F32)
+        powers = [
+            most.at_least(binade(total) * (unit / join_unit)).at_least(lowest)
+            for most, total in zip(largest, totals, strict=True)
+        ]
+        scales = [reciprocal_of_power(power) * unit for power in powers]
+        counts, results, unusual = self._counts(self._span(first, self.block), scales), [], []
+        if core.alignment == "complement":
+            counts = [*map(add, counts, map(self._complements, totals, self._negatives(first)))]
+        for count, total, power, scale in zip(counts, totals, powers, scales, strict=True):
+            whole = count + (total * scale).cast("fptosi", I32)
+            near_wrapping = abs(count.cast("sitofp", F32)) + join_unit * 2 >= 2**31 - 2**10
+            tiny = power <= 1 / _ORDINARY
+            if self.halves and core.alignment != "complement":  # a block of zeros needs no care
+                tiny &= total.differs(0)
+            unusual.append((power < _ORDINARY).select(near_wrapping | tiny, 1))
+            rounded = _toward_zero(whole) if core.sums.mode == "toward_zero" else whole.cast("sitofp", F32)
+            results.append(rounded * reciprocal_of_power(scale))
+        return results, unusual
+
+    def _floored(self, total: Value, groups: Sequence[Values], unit: Value, join_unit: Value) -> Value:
+        """As in `_join`, but counted in steps, so that float32 can do most of it."""
+        ((power, count),) = groups
+        scale = reciprocal_of_power(power.at_least(binade(total))) * join_unit
+        block = _floor(
+            count.cast("sitofp", F64) * (power * scale * (reciprocal_of_power(unit) * 2**8)).widened()
+        )
+        exact = block + (_floor(total * scale) * 2**8).widened()
+        quantum = binade(exact).at_least(1) * (reciprocal_of_power(self.join_unit) * 2.0**-7)
+        return self._rounded(_snapped(exact, quantum, _floor)) * (reciprocal_of_power(scale) * 2.0**-8)
+
+    def _nearest(self, total: Value, groups: Sequence[Values], unit: Value, join_unit: Value) -> Value:
+        """The same for the joins that round."""
+        top = reduce(_larger, [binade(total), *(power for power, _ in groups)])
+        scale = reciprocal_of_power(top) * join_unit
+        to_steps = scale * reciprocal_of_power(unit)
+        c, sums = (
+            _half_away(total * scale),
+            [_half_up(n.cast("sitofp", F32) * (p * to_steps)) for p, n in groups],
+        )
+        if self.core.sums.format.is_narrow:
+            step = join_unit / unit
+            c, sums = _snapped(c, step, _half_away), [_snapped(each, step, _half_up) for each in sums]
+        whole = reduce(add, (each.cast("fptosi", I32) for each in (c, *sums)))
+        if self.core.join == "rounded_wrapping":
+            whole = whole.equals(-1).select(whole.like(-(2**27)), whole)
+        return self._rounded(whole.cast("sitofp", F64)) * reciprocal_of_power(scale)
 
     def unaligned(self, first: Value, *totals: Value) -> list[Value]:
         core, sums, results = self.core, self.core.sums, []

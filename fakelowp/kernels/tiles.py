@@ -15,7 +15,7 @@ from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.emitter import F64, Emitter, Value, Values
 from fakelowp.kernels.jit import Generator, launch
 from fakelowp.kernels.packing import PANEL_VECTORS, Packed
-from fakelowp.kernels.programs import ELEMENTS, as_float, item_size, name_of
+from fakelowp.kernels.programs import ELEMENTS, item_size, name_of
 from fakelowp.profiles.formats import Format
 
 _CACHE_BYTES = 2**18  # of packed panels, kept in the second-level cache while every row passes
@@ -131,12 +131,16 @@ class Tiles:
 
         def load(address: Value, dtype: str, lanes: int = 0) -> Value:
             address = (k < self.terms).select(address, self._zeros) if padded else address
-            return as_float(e.load(address, ELEMENTS[dtype], lanes), dtype)
+            return e.load(address, ELEMENTS[dtype], lanes)
 
         offset = e.word(self._term_offsets, k.at_most(self.terms - 1) if padded else k)
         rows = [load(address + offset, self._left).splat(e.width) for address in self._row_addresses]
         line = self._panel + k * (PANEL_VECTORS * vector_bytes)
-        columns = [load(line + i * vector_bytes, self._right, e.width) for i in range(PANEL_VECTORS)]
+        if self._right == "bfloat16":
+            words = load(line, "float32", e.width).bits
+            columns = [(words << 16).as_float(), (words & -(2**16)).as_float()]
+        else:
+            columns = [load(line + i * vector_bytes, self._right, e.width) for i in range(PANEL_VECTORS)]
         left, right = self._formats
         return [row.known(left) for row in rows], [column.known(right) for column in columns]
 

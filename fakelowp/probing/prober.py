@@ -41,7 +41,7 @@ class Prober:
         product, trial = learn_product(device_of(backend, self._dtype, MATMUL.name), rng)
         self._product = knobs_of(product)
         self._base = {name: product[name] for name in _SHARED if name in product}
-        self._known_sums = [] if product.get("alignment_bits") else [_summing(product)]
+        self._known_sums = [] if arithmetic_of(product).has_core else [_summing(product)]
         self._guesses: dict[str, Guess] = {MATMUL.name: self._product}
         self._tables: dict[tuple[Format, str], Table] = {}
         self._trials = defaultdict(MatchRate, {MATMUL.name: trial})

@@ -9,6 +9,7 @@ from fakelowp.probing import experiments, moves
 from fakelowp.probing.consistency import inconsistency
 from fakelowp.probing.devices import Multiplier
 from fakelowp.probing.evidence import ROUNDED, Guess, Products, arithmetic_of, differing
+from fakelowp.probing.known_units import known_units
 from fakelowp.probing.long_sums import fitted_to_long_sums
 from fakelowp.probing.match_rates import MatchRate
 from fakelowp.probing.order import OrderFound, find_order
@@ -32,7 +33,7 @@ _TO_TEST_ON = ((1, 3, 2), (3, 5, 3), (8, 5, 3), (33, 4, 2), (130, 3, 2), (1030, 
 
 def outline(device: Multiplier, rng: np.random.Generator) -> tuple[KnobSearch[Products], Sieve, Guess]:
     """A first guess, which has the format. It comes from sums of one term, which have no order."""
-    if not np.array_equal(device(np.eye(2)[::-1], np.array([[1, 0], [-2, 1]])), [[-2, 1], [1, 0]]):
+    if not np.allclose(device(np.eye(2)[::-1], np.array([[1, 0], [-2, 1]])), [[-2, 1], [1, 0]], 1e-6, 1e-6):
         raise Error("it does not multiply matrices: even a product of small whole numbers is wrong")
     singles = Products.measured(device, experiments.single_products(rng))
     search, sieve = KnobSearch(rng, _EFFORT, [singles]), Sieve(device, singles, rng, _SIEVE_EFFORT)
@@ -46,6 +47,11 @@ def outline(device: Multiplier, rng: np.random.Generator) -> tuple[KnobSearch[Pr
 def learn_product(
     device: Multiplier, rng: np.random.Generator, may_be_accumulators: bool = False
 ) -> tuple[Guess, MatchRate]:
+    for name, guess in known_units(device):
+        trial, failed = _tested(device, guess, rng)
+        if not failed:
+            trial.remarks.append(f"it is the matrix unit of the built-in profile {name}")
+            return guess, trial
     search, sieve, guess = outline(device, rng)
     formats: tuple[Format, ...] = ()
     long_sums_fit = True

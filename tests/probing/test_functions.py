@@ -96,6 +96,25 @@ def test_a_tensor_core_is_recovered(hidden, rounded):
     assert not missed_regimes(hidden, found, rounded)
 
 
+@pytest.mark.parametrize(
+    ("hidden", "rounded"),
+    [
+        *(
+            (each, True)
+            for each in ("mi100", "mi300,format=e4m3fnuz", "rdna3", "arm,format=bf16", "wormhole")
+        ),
+        *(
+            (each, False)
+            for each in ("mi250", "mi300,format=tf32", "arm-ebf,format=bf16", "blackhole,fidelity=3")
+        ),
+    ],
+)
+def test_a_built_in_unit_is_recognised(hidden, rounded):
+    report = investigate(as_function(hidden, rounded))
+    assert f"profile {hidden.partition(',')[0]}" in report.trials["MatMul"].remarks[0]
+    assert not missed_regimes(hidden, report.profile, rounded)
+
+
 def test_a_tie_in_a_product_is_seen_behind_a_narrower_accumulator():
     hidden = "fp16,format=fp32,accumulator=fp16,rounding=nearest_away,accumulator_rounding=toward_zero"
     found = fakelowp.probe(as_function(hidden, False))
