@@ -106,6 +106,16 @@ def test_engines_agree_under_random_knobs(seed):
     [
         *(f"fp16,subnormals={word},lanes=2" for word in KNOBS["subnormals"].values),
         *("fp16", "fp16,fma=true", "fp16,overflow=saturate", "v100,accumulator=fp16", "a100,format=bf16"),
+        *(
+            f"fp16,rounding={mode}{more}"
+            for mode in ("toward_zero", "down")
+            for more in (",lanes=2", ",fma=true")
+        ),
+        *(
+            f"bf16,accumulator_rounding={mode}"
+            for mode in ("toward_zero", "up", "down", "nearest_away", "odd")
+        ),
+        *("fp16,format=tf32", "fp16,rounding=nearest_away"),
         *("h100", "h100,format=tf32", "ada,format=e4m3", "b200,format=e5m2", "h100,overflow=saturate"),
     ],
 )
@@ -121,6 +131,28 @@ def test_every_half_sum_near_a_tie_is_rounded_to_even():
     assert_same_bits(
         fakelowp.matmul(terms, [1, 1], profile="fp16"), np.float32(terms[..., 0] + terms[..., 1])
     )
+
+
+def test_a_truncated_sum_feels_the_smallest_term_of_the_other_sign():
+    halves = np.arange(1, 0x7C00, 7, dtype=np.uint16).view(np.float16)[:, None]
+    terms = np.stack(np.broadcast_arrays(halves, np.float16([2**-24, -(2**-24), -0.003, -900])), axis=-1)
+    for each in (terms, -terms[..., ::-1]):
+        got, expected = (
+            fakelowp.matmul(each, [1, 1], profile=f"{on}:fp16,rounding=toward_zero") for on in ENGINES
+        )
+        assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize(("term", "step"), [(2**-13, 2), (-(2**-13), -1), (0.3, 2)])
+def test_a_stochastic_sum_has_no_bias_even_below_float32s_last_bit(term, step):
+    shape = (400, 8) if term > 0.1 else (400, 4096)
+    sums = fakelowp.matmul(
+        np.ones(shape), np.full((shape[1], 50), np.float16(term)), 2048, "fp16,rounding=stochastic"
+    )
+    chance = term / step
+    spread = abs(step) * np.sqrt(shape[1] * chance * (1 - chance))
+    assert abs(sums.mean() - 2048 - shape[1] * term) < 4 * spread / np.sqrt(sums.size)
+    assert sums.std() == pytest.approx(spread, rel=0.05)
 
 
 def test_a_stochastic_sum_does_not_stall():

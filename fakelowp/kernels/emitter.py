@@ -3,7 +3,7 @@
 No instruction carries a fast-math flag, so LLVM neither reorders nor fuses arithmetic.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -88,6 +88,14 @@ class Value:
         mask = ir.VectorType(I32, len(lanes))(list(lanes))
         return Value(self.emitter, self.emitter.builder.shuffle_vector(self.ir, self.ir, mask), self.format)
 
+    def beside(self, other: "Value") -> "Value":
+        """One vector of twice the lanes. LLVM parts it again, and interleaves the work on the halves."""
+        mask = ir.VectorType(I32, 2 * self.lanes)(list(range(2 * self.lanes)))
+        return Value(self.emitter, self.emitter.builder.shuffle_vector(self.ir, other.ir, mask), self.format)
+
+    def halves(self) -> list["Value"]:
+        return [self.shuffled(range(first, first + self.lanes // 2)) for first in (0, self.lanes // 2)]
+
     def lane(self, index: int) -> "Value":
         return Value(self.emitter, self.emitter.builder.extract_element(self.ir, I32(index)))
 
@@ -162,6 +170,7 @@ class Emitter:
         # Stochastic rounding hashes these: a key for each launch and site, and each lane's position.
         self.random_key: Value = self.constant(I64, 0)
         self.random_position: Value = self.iota()
+        self.quick_draws: Iterator[Value] | None = None  # which a matrix product has instead
 
     def finish(self) -> str:
         self.builder.ret_void()
@@ -279,7 +288,7 @@ class Emitter:
 
     def outlined(self, key: Hashable, body: Callable[..., Value], operands: Values) -> Value:
         """Calls `body` as a function of its own, which keeps a rare path out of a hot loop."""
-        if key not in self._outlined:
+        if (key := (key, operands[0].lanes)) not in self._outlined:
             types = [operand.ir.type for operand in operands]
             function = ir.Function(
                 self._module, ir.FunctionType(types[0], types), f"rare{len(self._outlined)}"

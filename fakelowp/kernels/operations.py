@@ -6,9 +6,10 @@ float64.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from fakelowp.kernels.emitter import F32, Value, bit_size
-from fakelowp.kernels.rounding import round_to
+from fakelowp.kernels.rounding import round_to, uniform
 from fakelowp.profiles import Rounding
 from fakelowp.profiles.formats import BF16, FP32, FP64, Format
 
@@ -47,12 +48,31 @@ square_root = _simple(lambda a: a.intrinsic("sqrt"))
 _multiply = _simple(lambda a, b: a * b)
 
 
+def _are_short(a: Value, b: Value) -> bool:
+    """Whether their product is exact in float32, so long as it is in range."""
+    return all(each.element == F32 and each.format and each.format.mantissa_bits <= 10 for each in (a, b))
+
+
+def _from_product(
+    a: Value, b: Value, quickly: Callable[[Value], Value], exactly: Callable[[], Value]
+) -> Value:
+    """`quickly` takes the product of short factors, unless that may have left float32's normal range."""
+    product = a * b
+    if product_is_exact(a, b):
+        return quickly(product)
+    doubtful = (abs(product) <= FP32.smallest_normal) & a.differs(0) & b.differs(0) | (
+        abs(product) > FP32.largest
+    )
+    return a.emitter.branch(doubtful.any(), lambda: [exactly()], lambda: [quickly(product)], rare=True)[0]
+
+
 def multiply(a: Value, b: Value, *, rounding: Rounding) -> Value:
-    # In float32's own range a product of short significands is exact, and outside it is flushed or infinite.
-    is_short = all(each.element == F32 and each.format and each.format.mantissa_bits <= 10 for each in (a, b))
-    if is_short and (rounding.format, rounding.mode, rounding.subnormals) == (FP32, "odd", "flush"):
-        return round_to(a * b, replace(rounding, tininess="rounded"))
-    return round_to(a * b, rounding) if product_is_exact(a, b) else _multiply(a, b, rounding=rounding)
+    if not _are_short(a, b) or _float32_suffices(rounding, a, b):
+        return _multiply(a, b, rounding=rounding)
+    if (rounding.format, rounding.mode, rounding.subnormals) == (FP32, "odd", "flush"):
+        return round_to(a * b, replace(rounding, tininess="rounded"))  # all else is flushed, or infinite
+    exactly = partial(_multiply, a, b, rounding=rounding)
+    return _from_product(a, b, partial(round_to, rounding=rounding), exactly).known(rounding.format)
 
 
 def add(a: Value, b: Value, *, rounding: Rounding) -> Value:
@@ -64,15 +84,26 @@ def add(a: Value, b: Value, *, rounding: Rounding) -> Value:
     def exactly(a: Value, b: Value) -> Value:
         return _round_sum(a.widened(), b.widened(), rounding)
 
-    if a.element == b.element == F32 and (rounding.format, rounding.mode) == (FP32, "odd"):
-        total, error = two_sum(a, b)  # a sum that is subnormal is exact
+    format, mode = rounding.format, rounding.mode
+    has_room = format.mantissa_bits <= 21 and rounding.tininess != "normalised"
+    can_draw = a.emitter.quick_draws and (format == FP32 or _is_small(format))
+    is_guarded = mode == "nearest_even" and not all(each.format == format for each in (a, b))
+    if (
+        a.element == b.element == F32
+        and not is_guarded
+        and (can_draw if mode == "stochastic" else has_room or format == FP32)
+    ):
+        # Most such sums lie on a boundary, where `_guarded` would not help.
+        total, error = two_sum(a, b)
+        if mode == "stochastic":
+            return _round_pair(total, error, rounding)
         (result,) = a.emitter.branch(
             error.is_nan().any(),
             lambda: [a.emitter.outlined(("add", rounding), exactly, (a, b))],
-            lambda: [round_to(to_odd(total, error), replace(rounding, tininess="rounded"))],
+            lambda: [_round_pair(_signed(total, a, b, mode), error, rounding)],
             rare=True,
         )
-        return result.known(FP32)
+        return result.known(format if rounding.overflow != "unbounded" else None)
     return _guarded(lambda: a + b, exactly, (a, b), rounding, "add")
 
 
@@ -85,6 +116,10 @@ def multiply_add(a: Value, b: Value, c: Value, *, rounding: Rounding) -> Value:
     def exactly(a: Value, b: Value, c: Value) -> Value:
         return _round_sum(a.widened() * b.widened(), c.widened(), rounding)
 
+    if rounding.mode != "nearest_even" and _are_short(a, b) and c.element == F32:
+        return _from_product(
+            a, b, lambda product: add(product, c, rounding=rounding), lambda: exactly(a, b, c)
+        )
     return _multiply_add(exactly, (a, b, c), rounding, "multiply_add")
 
 
@@ -162,10 +197,40 @@ def to_odd(total: Value, error: Value) -> Value:
     return error.differs(0).select(((total.bits - overshot) | 1).as_float(), total)
 
 
+def _truncated(total: Value, error: Value) -> Value:
+    overshot = (error.bits ^ total.bits) >> (bit_size(total.element) - 1)
+    return error.differs(0).select((total.bits - overshot).as_float(), total)
+
+
+def _round_pair(total: Value, error: Value, rounding: Rounding) -> Value:
+    """Rounds a finite float32 sum and its error. A sum that is subnormal has none."""
+    mode, inward = rounding.mode, _truncated(total, error)
+    rest, outward = abs(total - inward + error), (inward.bits + 1).as_float()
+    if rounding.format != FP32:
+        return (
+            round_to(inward, rounding, rest)
+            if mode == "stochastic"
+            else round_to(to_odd(total, error), rounding)
+        )
+    choices: dict[str, Callable[[], Value]] = {
+        "nearest_even": lambda: total,
+        "nearest_away": lambda: (rest * 2).equals(abs(outward - inward)).select(outward, total),
+        "toward_zero": lambda: inward,
+        "odd": lambda: to_odd(total, error),
+        "up": lambda: (error.differs(0) & (total > 0)).select(outward, inward),
+        "down": lambda: (error.differs(0) & (total < 0)).select(outward, inward),
+        "stochastic": lambda: (uniform(total) < rest / abs(outward - inward)).select(outward, inward),
+    }
+    return round_to(choices[mode](), replace(rounding, tininess="rounded"))
+
+
+def _signed(total: Value, a: Value, b: Value, mode: str) -> Value:
+    """x - x is -0 when rounding down, and in no other mode."""
+    if mode != "down":
+        return total
+    return total.equals(0).select(((a.bits | b.bits) & total.like(-0.0).bits).as_float(), total)
+
+
 def _round_sum(a: Value, b: Value, rounding: Rounding) -> Value:
     """Adds in float64, rounding to odd, which leaves the second rounding all that it needs."""
-    total, error = two_sum(a, b)
-    odd = to_odd(total, error)
-    if rounding.mode == "down":  # x - x is -0 in this mode alone
-        odd = total.equals(0).select(((a.bits | b.bits) & -(2**63)).as_float(), odd)
-    return round_to(odd, rounding)
+    return round_to(_signed(to_odd(*two_sum(a, b)), a, b, rounding.mode), rounding)

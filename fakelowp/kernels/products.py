@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fakelowp.kernels import operations
-from fakelowp.kernels.emitter import Emitter, Value
+from fakelowp.kernels.emitter import I32, Emitter, Value
 from fakelowp.kernels.packing import PANEL_VECTORS, Packed
 from fakelowp.kernels.programs import ELEMENTS
 from fakelowp.kernels.rounding import flushed
@@ -21,7 +21,7 @@ from fakelowp.profiles.formats import FP16, FP32, FP64, Format
 
 # A NaN that no arithmetic makes. In a left operand it marks padding whose product is +0.
 HOLE_BITS = 0x7FC0_0A5E
-_SCALE = 2.0**100
+_SCALE, _TRUNCATING_SCALE = 2.0**100, 2.0**112
 
 
 class Summation(NamedTuple):
@@ -42,6 +42,11 @@ class Summation(NamedTuple):
         roundings = (self.products, self.sums)
         halves = all(each and (each.format, each.mode) == (FP16, "nearest_even") for each in roundings)
         return halves and not self.sums.flushes_below
+
+    @property
+    def truncates_halves(self) -> bool:
+        roundings = (self.products, self.sums, self.totals)
+        return self.operands == FP16 and all(each == Rounding(FP16, "toward_zero") for each in roundings)
 
 
 def dtype_for(format: Format) -> str:
@@ -73,6 +78,20 @@ def _add_scaled_halves(total: Value, term: Value, scale: float, rounding: Roundi
     return flushed(split - (split - exact), _cheapened(rounding), _SCALE)
 
 
+def _top_bits(x: Value) -> Value:
+    return (x.bits & -(2**13)).as_float()
+
+
+def _add_truncated_halves(total: Value, term: Value) -> Value:
+    """Both are kept so large that float32 overflows just where fp16 does, and the tile starts again.
+
+    float32's own rounding matters only where it swallows the whole of a term of the other sign.
+    """
+    nearly = total + term
+    swallowed = (total * term < 0) & ((nearly - total) * (nearly - term)).equals(0)
+    return _top_bits((nearly.bits + swallowed.cast("sext", I32)).as_float())
+
+
 def _cheapened(rounding: Rounding) -> Rounding:
     """Differs from `rounding` only where the result ends up zero or not finite."""
     return replace(
@@ -82,8 +101,10 @@ def _cheapened(rounding: Rounding) -> Rounding:
 
 def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
     operands, products, sums, totals, has_holes = summation
-    tiles = Tiles(e, layout, (operands, operands))
+    tiles = Tiles(e, layout, (operands, operands), products, sums)
     runner = ScheduleRunner(e, ELEMENTS[layout.result], layout.rows * PANEL_VECTORS)
+    truncates = summation.truncates_halves
+    scale = _TRUNCATING_SCALE if truncates else _SCALE
 
     def accumulate(optimistic: bool, total: Value, a: Value, b: Value) -> Value:
         if has_holes:
@@ -91,6 +112,9 @@ def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
             a, b = (hole.select(0, factor).known(operands) for factor in (a, b))
         if products is None:
             return operations.multiply_add(a, b, total, rounding=sums)
+        if optimistic and truncates:
+            steps = (a * (1 / FP16.smallest) * b).intrinsic("trunc")
+            return _add_truncated_halves(total, _top_bits(steps) * (scale * FP16.smallest))
         if optimistic:
             return _add_scaled_halves(
                 total, operations.multiply(a, b, rounding=_cheapened(products)), _SCALE, sums
@@ -98,15 +122,22 @@ def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
         return operations.add(total, operations.multiply(a, b, rounding=products), rounding=sums)
 
     def term(optimistic: bool, k: Value, *partial_sums: Value) -> list[Value]:
-        updated = []
-        for place, (a, b) in enumerate(product(*tiles.factors(k))):
-            tiles.seed_randomness(k, place)
+        updated, (rows, columns) = [], tiles.factors(k)
+        if not optimistic and any(each and each.mode != "nearest_even" for each in (products, sums)):
+            # The steps of such a rounding wait on each other, so two are made side by side.
+            both = columns[0].beside(columns[1])
+            for place, a in zip(range(0, len(partial_sums), 2), rows, strict=True):
+                tiles.seed_randomness(k, place, 2)
+                total = partial_sums[place].beside(partial_sums[place + 1]).known(sums.format)
+                updated += accumulate(optimistic, total, a.beside(a), both).halves()
+            return updated
+        for place, (a, b) in enumerate(product(rows, columns)):
             updated.append(accumulate(optimistic, partial_sums[place].known(sums.format), a, b))
         return updated
 
     def join(optimistic: bool, rounding: Rounding, a: Value, b: Value, number: Value, place: Value) -> Value:
         if optimistic:
-            return _add_scaled_halves(a, b, 1, rounding)
+            return _add_truncated_halves(a, b) if truncates else _add_scaled_halves(a, b, 1, rounding)
         tiles.seed_randomness(number, place)
         return operations.add(a.known(sums.format), b.known(sums.format), rounding=rounding)
 
@@ -115,10 +146,10 @@ def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
         return runner.run(start, partial(term, optimistic), joins)
 
     def optimistic_first(start: list[Value]) -> list[Value]:
-        results = [total * (1 / _SCALE) for total in run(True, [each * _SCALE for each in start])]
+        results = [total * (1 / scale) for total in run(True, [each * scale for each in start])]
         doubts = [~(abs(each) < math.inf) for each in results]
         if any(each and each.subnormals == "flush" for each in (products, sums, totals)):
             doubts += [each.equals(0) for each in results]
         return e.branch(reduce(or_, doubts).any(), lambda: run(False, start), lambda: results, rare=True)
 
-    tiles.for_each(optimistic_first if summation.adds_halves else partial(run, False))
+    tiles.for_each(optimistic_first if summation.adds_halves or truncates else partial(run, False))

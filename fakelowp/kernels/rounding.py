@@ -1,5 +1,6 @@
 """Emits the rounding of float32 or float64 vectors to any format."""
 
+import itertools
 import math
 
 from fakelowp.kernels.emitter import F16, F32, F64, I16, I32, Value
@@ -8,16 +9,19 @@ from fakelowp.profiles.formats import BF16, FP16, FP32, FP64, Format
 
 _GOLDEN = -0x61C8864680B583EB  # this and the next two are SplitMix64's, as signed numbers
 _MIXERS = ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15))
+_SHORT_MIXERS = ((16, -0x7A143595), (13, -0x3D4D51CB))  # MurmurHash3's
+_SHORT_STEP = 0x2C92_77B5
 
 
 def carrier(x: Value) -> Format:
     return FP64 if x.element == F64 else FP32
 
 
-def round_to(x: Value, rounding: Rounding) -> Value:
+def round_to(x: Value, rounding: Rounding, rest: Value | None = None) -> Value:
     """The result is float32, unless the format is fp64.
 
     Besides a profile's words, `overflow` may be "unbounded" or "always_inf" (even when truncating).
+    `rest` is what the magnitude of x lacks, for stochastic rounding.
     """
     format = rounding.format
     if format == FP64:
@@ -38,9 +42,8 @@ def round_to(x: Value, rounding: Rounding) -> Value:
         result = result.cast("fptrunc", F32)
     else:
         fits_float32 = format.exponent_bits < 8 and format.mantissa_bits < 23
-        result = _round_generally(
-            x if fits_float32 and rounding.mode != "stochastic" else x.widened(), rounding
-        )
+        stays = fits_float32 and (rounding.mode != "stochastic" or x.emitter.quick_draws)
+        result = _round_generally(x if stays else x.widened(), rounding, rest)
         result = result.cast("fptrunc", F32) if result.element == F64 else result
     return flushed(result, rounding).known(None if rounding.overflow == "unbounded" else format)
 
@@ -87,7 +90,7 @@ def _drop_low_bits(x: Value, format: Format) -> Value:
     return x.is_nan().select(x.like(math.nan), (bits & -(2**dropped)).as_float())
 
 
-def _round_generally(x: Value, rounding: Rounding) -> Value:
+def _round_generally(x: Value, rounding: Rounding, rest: Value | None) -> Value:
     format, mode, wide = rounding.format, rounding.mode, carrier(x)
     magnitude = abs(x)
     # The upper limit lies far beyond overflow, and keeps the scalings below finite.
@@ -99,28 +102,39 @@ def _round_generally(x: Value, rounding: Rounding) -> Value:
         rounded = (magnitude + shifter) - shifter
     else:
         quantum = (power - (format.mantissa_bits << wide.mantissa_bits)).as_float()
-        steps = magnitude * reciprocal_of_power(quantum)
-        whole = steps.intrinsic("trunc")
-        if mode != "toward_zero":
-            whole = _goes_outward(x, whole, steps - whole, mode).select(whole + 1, whole)
+        scale = reciprocal_of_power(quantum)
+        if mode in ("up", "down"):
+            whole = abs((x * scale).intrinsic("ceil" if mode == "up" else "floor"))
+        else:
+            steps = magnitude * scale
+            just_under_half = 0.5 - 2.0 ** -(wide.mantissa_bits + 2)
+            whole = (steps + just_under_half if mode == "nearest_away" else steps).intrinsic("trunc")
+        if mode == "stochastic":
+            fraction = rest.times_plus(scale, steps - whole) if rest else steps - whole
+            whole += (uniform(x) < fraction).select(x.like(1), 0)
+        elif mode == "odd":
+            whole = (steps > whole).select((whole * 0.5).intrinsic("trunc") * 2 + 1, whole)
         rounded = whole * quantum
     result = _bounded(rounded, x, rounding).intrinsic("copysign", x)
     return result + 0.0 if format.specials == "fnuz" else result
 
 
-def _goes_outward(x: Value, whole: Value, fraction: Value, mode: str) -> Value:
-    if mode == "odd":
-        return (fraction > 0) & (whole * 0.5).intrinsic("trunc").equals(whole * 0.5)
-    if mode == "nearest_away":
-        return fraction >= 0.5
-    if mode == "stochastic":
-        return _uniform(x) < fraction
-    return (fraction > 0) & (x > 0 if mode == "up" else x < 0)
+def draw_quickly(key: Value, first_position: Value, lanes: int) -> None:
+    """A matrix product draws for every term, so it hashes just 32 bits, and steps on from that hash."""
+    emitter, step = key.emitter, _GOLDEN >> 32
+    state = emitter.vector([emitter.constant(I32, lane * step % 2**32) for lane in range(lanes)])
+    state += (first_position * step + (_mixed(key) >> 32)).cast("trunc", I32)
+    for shift, multiplier in _SHORT_MIXERS:
+        state = (state ^ (state >> shift)) * multiplier
+    states = (state * pow(_SHORT_STEP, count, 2**31) for count in itertools.count())
+    emitter.quick_draws = (((each >> 9) | 0x3F80_0000).as_float() - (1 - 2.0**-24) for each in states)
 
 
-def _uniform(x: Value) -> Value:
-    """52 random bits in (0, 1), fixed by the key and the lane's position alone."""
+def uniform(x: Value) -> Value:
+    """52 or 23 random bits in (0, 1), fixed by the key and the lane's position alone."""
     emitter = x.emitter
+    if emitter.quick_draws:
+        return next(emitter.quick_draws).widened() if x.element == F64 else next(emitter.quick_draws)
     emitter.random_key = _mixed(emitter.random_key + _GOLDEN)
     state = _mixed(emitter.random_position * _GOLDEN + emitter.random_key)
     return (((state >> 12) | x.like(1).bits).as_float() - 1) + 2.0**-53
@@ -140,10 +154,14 @@ def _bounded(rounded: Value, x: Value, rounding: Rounding) -> Value:
         return rounded.at_most(largest)
     beyond = rounded.like(math.inf if format.specials == "ieee" else math.nan)
     if rounding.overflow == "inf" and rounding.mode in ("toward_zero", "up", "down"):
-        inward = abs(x) < math.inf
-        if rounding.mode != "toward_zero":
-            inward &= x < 0 if rounding.mode == "up" else x > 0
-        beyond = inward.select(largest, beyond)
+
+        def stopped() -> list[Value]:
+            inward = abs(x) < math.inf
+            if rounding.mode != "toward_zero":
+                inward &= x < 0 if rounding.mode == "up" else x > 0
+            return [(rounded > largest).select(inward.select(largest, beyond), rounded)]
+
+        return x.emitter.branch((rounded > largest).any(), stopped, lambda: [rounded], rare=True)[0]
     return (rounded > largest).select(beyond, rounded)
 
 

@@ -101,7 +101,7 @@ def _joins_in_32_bits(a: Arithmetic) -> bool:
 
 
 def _generate(e: Emitter, layout: Layout, core: Core) -> None:
-    tiles = Tiles(e, layout, core.operands)
+    tiles = Tiles(e, layout, core.operands, core.sums)
     unit = _Stages(e, tiles, core, layout.rows * PANEL_VECTORS)
     block = (
         unit.unaligned if core.block_sum != "aligned" else unit.in_32_bits if core.in_int32 else unit.aligned
@@ -504,10 +504,12 @@ class _Stages:
 
     def unaligned(self, first: Value, *totals: Value) -> list[Value]:
         core, sums, results = self.core, self.core.sums, []
-        terms = [[*product(*self.tiles.factors(first + k, padded=True))] for k in range(core.unrolled)]
-        plus = partial(operations.add, rounding=sums)
-        for place, (total, *factors) in enumerate(zip(totals, *terms, strict=True)):
-            self.tiles.seed_randomness(first, place)
+        # A row's two vectors go side by side, since each step waits on the last.
+        terms = (self.tiles.factors(first + k, padded=True) for k in range(core.unrolled))
+        pairs = [[(a.beside(a), columns[0].beside(columns[1])) for a in rows] for rows, columns in terms]
+        plus, joined = partial(operations.add, rounding=sums), map(Value.beside, totals[::2], totals[1::2])
+        for row, (total, *factors) in enumerate(zip(joined, *pairs, strict=True)):
+            self.tiles.seed_randomness(first, 2 * row, 2)
             if core.block_sum == "tree":
                 parts = [operations.multiply(a, b, rounding=sums) for a, b in factors]
                 while parts[1:]:
@@ -519,7 +521,7 @@ class _Stages:
                 results.append(round_to(_exact_sum([total.widened(), *parts]) + 0.0, sums))
             else:
                 results.append(plus(total.known(sums.format), round_to(_exact_sum(parts), sums)))
-        return results
+        return [half for result in results for half in result.halves()]
 
 
 def _exact_sum(terms: Values) -> Value:

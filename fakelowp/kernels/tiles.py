@@ -16,6 +16,8 @@ from fakelowp.kernels.emitter import F64, Emitter, Value, Values
 from fakelowp.kernels.jit import Generator, launch
 from fakelowp.kernels.packing import PANEL_VECTORS, Packed
 from fakelowp.kernels.programs import ELEMENTS, item_size, name_of
+from fakelowp.kernels.rounding import draw_quickly
+from fakelowp.profiles import Rounding
 from fakelowp.profiles.formats import Format
 
 _CACHE_BYTES = 2**18  # of packed panels, kept in the second-level cache while every row passes
@@ -77,8 +79,11 @@ def run_tiles(
 class Tiles:
     """The kernel's side of `run_tiles`. A tile's sums are listed row by row."""
 
-    def __init__(self, e: Emitter, layout: Layout, formats: Sequence[Format]) -> None:
+    def __init__(
+        self, e: Emitter, layout: Layout, formats: Sequence[Format], *roundings: Rounding | None
+    ) -> None:
         self._e, self._formats = e, formats
+        self._is_random = any(each and each.mode == "stochastic" for each in roundings)
         self._rows, self._left, self._right, self._dtype = layout
         self._zeros = e.scratch(PANEL_VECTORS * e.width * 8)
         e.store(self._zeros, e.constant(F64, 0, PANEL_VECTORS * e.width))
@@ -144,8 +149,10 @@ class Tiles:
         left, right = self._formats
         return [row.known(left) for row in rows], [column.known(right) for column in columns]
 
-    def seed_randomness(self, number: Value, place: Value | int) -> None:
+    def seed_randomness(self, number: Value, place: Value | int, vectors: int = 1) -> None:
         """Ties stochastic rounding to the element and the addition, not to the tile."""
+        if not self._is_random:
+            return
         row, column = self._corner
-        self._e.random_key = self._seed + number + (row + place // PANEL_VECTORS) * 0x2545F4914F6CDD1D
-        self._e.random_position = self._e.iota() + (column + place % PANEL_VECTORS * self._e.width)
+        key = self._seed + number + (row + place // PANEL_VECTORS) * 0x2545F4914F6CDD1D
+        draw_quickly(key, column + place % PANEL_VECTORS * self._e.width, vectors * self._e.width)
