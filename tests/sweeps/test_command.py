@@ -91,7 +91,7 @@ def test_a_named_operator_that_is_unsupported_is_an_error_but_one_that_fits_a_pa
     report = sweep("Sign", "sin", *options, "--junit", "junit.xml", status=2)
     assert "no example of Sin ran on device vs" in report["error"]
     assert 'errors="1"' in Path("junit.xml").read_text()
-    assert sweep("Si*n", *options, status=0)["verdicts"] == {"pass": 3, "unsupported": 3}
+    assert sweep("Sign", "S*in", *options, status=0)["verdicts"] == {"pass": 3, "unsupported": 3}
 
 
 def test_a_sweep_with_no_conclusive_example_is_an_error(device, monkeypatch):

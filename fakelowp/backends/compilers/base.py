@@ -17,7 +17,7 @@ from fakelowp.frontends.onnx_downgrades import OLDEST_OPSET, at_own_opset
 from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.graph.export import weight_bytes
 from fakelowp.graph.inference import Inference
-from fakelowp.graph.schemas import NEWEST_OPSET
+from fakelowp.graph.schemas import NEWEST_OPSET, schema_of
 from fakelowp.records import Trait
 
 # Takes the model's inputs and gives its outputs, both in order.
@@ -40,7 +40,7 @@ class Compiler(Runtime):
     def _build(self, model: onnx.ModelProto) -> Executable: ...
 
     def _knows(self, node: Node, graph: Graph) -> bool:
-        return not node.domain and not node.has(Trait.OWN)
+        return not node.domain and not node.has(Trait.OWN) and bool(schema_of(node.op))
 
     def compile(self, graph: Graph) -> Program:
         self._require_known(graph)

@@ -17,6 +17,7 @@ from fakelowp.frontends.onnx_downgrades import set_opset
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.export import bytes_or_path
 from fakelowp.graph.model import single_node
+from fakelowp.records import Trait
 
 # It reads this while it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -73,7 +74,8 @@ class OnnxRuntime(Compiler):
         self.opsets = range(self.opsets.start, next(filter(_loads, reversed(self.opsets))) + 1)
 
     def _knows(self, node: Node, graph: Graph) -> bool:
-        return node.domain == "com.microsoft" or super()._knows(node, graph)
+        # A few of its own operators are in ONNX's domain.
+        return node.domain in ("", "com.microsoft") and not node.has(Trait.OWN)
 
     def _build(self, model: onnx.ModelProto) -> Executable:
         for output in model.graph.output:
