@@ -31,7 +31,9 @@ UNITS = [
 ]
 
 
-@pytest.mark.parametrize("arguments", [["matrix-units"], ["matrix-units", "--reference"], ["scaled-formats"]])
+@pytest.mark.parametrize(
+    "arguments", [["matrix-units"], ["matrix-units", "--reference"], ["scaled-formats"], ["scaled-products"]]
+)
 def test_recorded_results(arguments):
     command = [sys.executable, shared_path("tools/check_devices.py"), shared_path("goldens", arguments[0])]
     result = subprocess.run([*command, *arguments[1:]], capture_output=True, text=True)

@@ -1,10 +1,12 @@
 """Rounding and matrix products on arrays, without a graph."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from fakelowp.emulator.scaling import dequantised
+from fakelowp.emulator.scaling import Scaled, dequantised
 from fakelowp.emulator.steps import Steps
-from fakelowp.emulator.sums import matrix_product
+from fakelowp.emulator.sums import matrix_product, scaled_dot
 from fakelowp.emulator.tensors import Tensor, apply
 from fakelowp.profiles import Arithmetic, Rounding
 from fakelowp.profiles.formats import Scaling
@@ -32,3 +34,8 @@ def multiply_matrices(
     operands = zip(map(Tensor.of, (a, b)), (arithmetic.activations, arithmetic.weights), strict=True)
     left, right = (x if own_format else s.input(x) for x, own_format in operands)
     return matrix_product(s, left, right, start).array()
+
+
+def multiply_codes(a: Sequence[np.ndarray], b: Sequence[np.ndarray], arithmetic: Arithmetic) -> np.ndarray:
+    """Each operand is its codes and their scales, with terms along the last axis."""
+    return scaled_dot(Steps(arithmetic), *(Scaled(*map(Tensor.of, each)) for each in (a, b))).array()

@@ -75,7 +75,7 @@ class PlannedProgram:
                 self._plans[key] = plan = resolve_as_is(graph, self.profile)
                 roundings = (each for step in plan.steps for each in (*step.reads, step.writes) if each)
                 formats = [step.arithmetic.format for step in plan.steps if step.computes]
-                self.is_narrow |= any(
+                self.is_narrow |= any(step.arithmetic.unquantised for step in plan.steps) or any(
                     each.is_narrow for each in (*formats, *(each.format for each in roundings))
                 )
             self._by_kinds[kinds] = self._plans[key]

@@ -36,6 +36,9 @@ class Emulation:
                 "use .half(), .bfloat16() or autocast, or add cast=all to the profile",
                 stacklevel=2,
             )
+        quantiser, patterns = self._mode.quantiser, self.profile.arithmetic().exempt
+        if quantiser and patterns and not (kind or self._blocks or quantiser.has_exempted):
+            warnings.warn(f"no product ran in a module that exempt={patterns} matches", stacklevel=2)
 
     @property
     def emulated(self) -> Counter[str]:

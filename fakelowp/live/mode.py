@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 from torch.utils._pytree import tree_map_only
 
 from fakelowp.errors import Unsupported
-from fakelowp.live import backward  # noqa: F401 (importing it adds its translations)
+from fakelowp.live import backward, scaled_mm  # noqa: F401 (importing these adds their translations)
 from fakelowp.live.nodes import NodeCall, Programs, numpy_dtype
 from fakelowp.live.own_work import is_own_work
+from fakelowp.live.quantising import Quantiser
 from fakelowp.live.translations import PRODUCTS, TRANSLATIONS, Translating, lstm
 from fakelowp.profiles import Profile
 from fakelowp.profiles.formats import format_of
@@ -138,7 +140,9 @@ class EmulatingMode(TorchDispatchMode):
         self.emulated, self.not_emulated = Counter[str](), Counter[str]()
         self.narrow = 0  # nodes that rounded to a narrow format
         self._layouts: dict[Any, list[Layout]] = {}
-        self._strict: dict[torch.dtype, Profile] = {}
+        self._variants: dict[Any, Profile] = {}
+        products = replace(profile, tensor_cores=()).arithmetic("MatMul")
+        self.quantiser = Quantiser(products, self.programs.weights) if products.unquantised else None
         self._stepping = profile
 
     @classmethod
@@ -176,7 +180,7 @@ class EmulatingMode(TorchDispatchMode):
             return func(*args, **kwargs)
         if types and not all(each in _PLAIN for each in types):
             return NotImplemented  # a subclass of Tensor first turns it into plain calls
-        for each in args[:2]:
+        for each in args[:3]:
             if type(each) is torch.nn.Parameter and each.layout is torch.strided:
                 self.programs.weights.setdefault(each.untyped_storage(), {})
         if overload.parts:
@@ -196,6 +200,8 @@ class EmulatingMode(TorchDispatchMode):
             return self.on_torch(func, args, kwargs)
         if overload.functional and not overload.name.startswith("amp_"):
             return self.write(func, overload, args, kwargs)
+        if overload.name.startswith("scaled_mm"):  # a CPU refuses much that a GPU takes
+            return self.emulate(func, overload, args, kwargs, [])
         layouts = [] if overload.writes else self.layouts_of(func, overload, args, kwargs)
         if overload.writes or any(each and _is_real(each[0]) for each in layouts):
             return self.emulate(func, overload, args, kwargs, layouts)
@@ -214,7 +220,7 @@ class EmulatingMode(TorchDispatchMode):
         """For a translation, which has this mode on."""
         mode = _pop_mode()
         try:
-            return self.on_torch(func, args, kwargs)
+            return func(*args) if kwargs is None else self.on_torch(func, args, kwargs)
         finally:
             _push_mode(mode)
 
@@ -321,9 +327,21 @@ class EmulatingMode(TorchDispatchMode):
             or (arithmetic.steps, arithmetic.cast) != ("narrow", "declared")
         ):
             return self._stepping
-        if dtype not in self._strict:
-            self._strict[dtype] = self.profile.with_knobs(cast="all", format=format_of(numpy_dtype(dtype)))
-        return self._strict[dtype]
+        return self._variant(cast="all", format=format_of(numpy_dtype(dtype)))
+
+    def _variant(self, **knobs: Any) -> Profile:
+        if (key := tuple(knobs.items())) not in self._variants:
+            self._variants[key] = self.profile.with_knobs(**knobs)
+        return self._variants[key]
+
+    def follow(self, **knobs: Any) -> Profile:
+        """Sets knobs for the rest of the call that is being translated."""
+        self._stepping = self._variant(**knobs)
+        return self._stepping
+
+    def factors(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """The operands that a product of matrices is to take."""
+        return self.on_torch_alone(self.quantiser.operands, (a, b), None) if self.quantiser else (a, b)
 
     def laid_out(self, result: Tensor | None, layout: Layout) -> Tensor | None:
         if layout is None or (result is not None and _signature(result) == layout):
@@ -337,6 +355,13 @@ class EmulatingMode(TorchDispatchMode):
     def node(self, call: NodeCall) -> list[Tensor]:
         mode = _pop_mode()
         try:
+            if (
+                self.quantiser
+                and self._stepping is self.profile
+                and call.multiplies
+                and self.quantiser.exempts()
+            ):
+                self.follow(activations="format", weights="format")
             results, program = self.programs(call, self._stepping)
             self.narrow += program.is_narrow
             self.ran(call, program, results)

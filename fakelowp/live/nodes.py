@@ -51,6 +51,10 @@ class NodeCall(NamedTuple):
     results: int
     weight: int | None  # the position of an input that may be packed
 
+    @property
+    def multiplies(self) -> bool:
+        return Trait.PRODUCT in record_of(self.op).traits
+
     @np.errstate(over="ignore")
     def graph(self, name: str, weights: Tensors) -> Graph:
         """The input at position i is called xi, and `weights` has those tensors that are constants."""
@@ -88,8 +92,8 @@ class Programs:
     def __call__(self, call: NodeCall, profile: Profile) -> tuple[list[Tensor], Any]:
         """The results, and the program that gave them."""
         key: list[Any] = [call.op, call.dtype, call.out, call.results, id(profile), *call.attributes.items()]
-        # In a backward pass a weight is one more operand.
-        weight = call.weight if torch._C._current_graph_task_id() < 0 else None
+        # In a backward pass a weight is one more operand, except where a checkpoint runs its forward again.
+        weight = call.weight if torch._C._current_graph_task_id() < 0 or torch.is_grad_enabled() else None
         feeds, programs, weights, stamp = {}, self._programs, {}, None
         for at, x in enumerate(call.inputs):
             if not isinstance(x, Tensor):

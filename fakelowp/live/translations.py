@@ -205,7 +205,8 @@ def _of_one_type(*operands: Tensor) -> None:
 @translates("mm", "bmm", "mv", "dot", "vdot")
 def _product(c: Translating, a: Tensor, b: Tensor) -> Tensor:
     _of_one_type(a, b)
-    return c("MatMul", a, b, weight=1)
+    is_left = [x.untyped_storage() in c.mode.programs.weights for x in (a, b)] == [True, False]
+    return c("MatMul", *c.mode.factors(a, b), weight=int(not is_left))
 
 
 @translates("addmm", "addmv")
@@ -213,6 +214,7 @@ def _affine(
     c: Translating, bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
     _of_one_type(bias, a, b)
+    a, b = c.mode.factors(a, b)
     if b.ndim == 1:
         b, bias = b[:, None], bias[..., None]
     transposed = (

@@ -214,8 +214,9 @@ class Arithmetic:
         return (left, right) if self.native else (self.format, self.format)
 
     def leaves_alone(self, *names: str) -> bool:
-        """Whether `exempt` matches any of these names."""
-        return any(fnmatchcase(name, each) for name in names for each in self.exempt.split("|") if each)
+        """Whether `exempt` matches any of these names, or a module that one lies in."""
+        patterns = [each + rest for each in self.exempt.split("|") if each for rest in ("", "[./]*")]
+        return any(fnmatchcase(name, each) for name in names for each in patterns)
 
     def for_factor(self, side: int) -> Rounding:
         """How a unit reads its left or right factor."""
