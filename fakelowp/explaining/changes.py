@@ -6,9 +6,10 @@ from typing import Any
 
 from fakelowp.errors import Error
 from fakelowp.graph import Graph, Tensors
+from fakelowp.graph.nodes import nested
 from fakelowp.profiles import KNOBS, REWRITES, Arithmetic, Profile, builtin_names, load_builtin
 from fakelowp.profiles.formats import FORMATS
-from fakelowp.records import OPERATORS
+from fakelowp.records import OPERATORS, Trait, record_of
 
 _POWERS = tuple(2**exponent for exponent in range(1, 11))
 _OPERAND_FORMATS = (
@@ -113,7 +114,7 @@ def other_profiles(base: Profile) -> list[Change]:
 
 def single_changes(graph: Graph, feeds: Tensors, base: Profile) -> list[Change]:
     """In the order of the knobs, so that a general one comes before its forms for single sites."""
-    operators = {node.op for node in graph.nodes}
+    operators = {node.full_op for node in nested(graph.nodes)}
     # No sum has more terms than the largest tensor has elements.
     longest = max((array.size for array in (*feeds.values(), *graph.constants.values())), default=0)
     longest = max(longest, *(len(node.inputs) for node in graph.nodes)) + 1
@@ -132,7 +133,9 @@ def single_changes(graph: Graph, feeds: Tensors, base: Profile) -> list[Change]:
 
 
 def reaches(knob: str, operators: set[str]) -> bool:
-    """A general knob, which no operator lists, reaches all."""
+    """A general knob, which no operator lists, reaches all. Any may reach a step of a larger body."""
+    if any(each.body and Trait.UNARY not in each.traits for each in map(record_of, operators)):
+        return True
     listing = {name for name, operator in OPERATORS.all.items() if knob in operator.knobs}
     return not listing or not listing.isdisjoint(operators)
 

@@ -74,7 +74,7 @@ def _cases(graph: Graph, feeds: Tensors, base: Profile) -> Iterator[tuple[Graph,
         fresh_inputs(graph, feeds, base.format, seed=1), _INPUTS_FOR_THE_SAME_GRAPH
     ):
         yield with_constants(graph, constants), feeds | fresh
-    operators = sorted({node.op for node in graph.nodes}.intersection(strategies.operators()))
+    operators = sorted({node.full_op for node in graph.nodes}.intersection(strategies.operators()))
     dtype = next((array.dtype for array in feeds.values() if format_of(array.dtype)), np.float32)
     for index in range(_CASES_OF_OTHER_SIZES if operators else 0):
         case = strategies.case_at(

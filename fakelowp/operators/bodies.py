@@ -11,13 +11,9 @@ from fakelowp.errors import Unsupported, unknown
 from fakelowp.graph.builder import Builder
 from fakelowp.graph.nodes import Node, TensorType
 from fakelowp.profiles.formats import format_of
-from fakelowp.records import Operator, Trait, record
+from fakelowp.records import Trait, record
 
 Body = Callable[..., Any]
-
-# The facts of an operator whose body multiplies matrices.
-_PRODUCT = Operator("", Trait.PRODUCT | Trait.SUMS)
-MULTIPLIES: dict[str, Any] = {"more_knobs": (*_PRODUCT.knobs, "bias", "conv_order", "padding")}
 
 
 def composite(

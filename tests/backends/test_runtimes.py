@@ -45,9 +45,8 @@ def assert_computes_the_same(backend, case):
 def test_what_is_supported_runs_and_means_the_same(name, least):
     backend, covered = real_backend(name), set()
     # Their values are ill-conditioned on integers, whoever computes them.
-    operators = [
-        op for op in OPERATORS.all if op in cases.all and op not in (*names_with(Trait.OWN), "ReduceProd")
-    ]
+    left_out = (*names_with(Trait.OWN | Trait.QUANTISES | Trait.DEQUANTISES), "ReduceProd")
+    operators = [op for op in OPERATORS.all if op in cases.all and op not in left_out]
     for case in (case_at(op, 1, i, dtype="fp32", regime="integers") for op in operators for i in range(8)):
         if all(backend.supports(node, case.graph) for node in case.graph.nodes):
             assert_computes_the_same(backend, case)

@@ -65,11 +65,14 @@ def test_no_profile_rounds_a_scale_or_a_sum_of_codes(engine):
     assert y_of(product, np.full((1, 1001), 255, np.uint8), f"{engine}:fp16") == 255 * 127 * 1001
 
 
-def test_onnx_runtime_hands_back_codes_of_four_bits():
+def test_onnx_runtime_gives_and_takes_codes_of_four_bits():
     graph = model(
         "(float[3] x) => (int4[3] y) { y = QuantizeLinear(x, s, z) }", s=f32(1), z=ml_dtypes.int4(1)
     )
     assert y_of(graph, f32([-20, 2, 20]), real_backend("onnxruntime")).tolist() == [-8, 3, 7]
+    graph = model("(int4[3] x) => (float[3] y) { y = DequantizeLinear(x, s) }", s=f32(2))
+    codes = np.array([-8, 3, 7], ml_dtypes.int4)
+    assert y_of(graph, codes, real_backend("onnxruntime")).tolist() == [-16, 6, 14]
 
 
 @engines

@@ -12,7 +12,7 @@ import onnx
 
 from fakelowp.backends.compilers.base import Compiler, Executable, trains
 from fakelowp.backends.runtime import Shortcuts
-from fakelowp.errors import Error, Unsupported, unknown
+from fakelowp.errors import Error, unknown
 from fakelowp.frontends.onnx_downgrades import set_opset
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.export import bytes_or_path
@@ -150,14 +150,14 @@ def _provider_named(text: str) -> str:
     return provider
 
 
-# ONNX Runtime's own conversions know only NumPy's types, so bf16 and fp8 go as bits.
+# ONNX Runtime's own conversions know only NumPy's types, so the others go as ONNX stores them.
 def _to_value(array: np.ndarray) -> Any:
     if array.dtype.isbuiltin == 1:
         return onnxruntime.OrtValue.ortvalue_from_numpy(array)
-    if re.match(r"u?int[24]|float[46]_", array.dtype.name):
-        raise Unsupported(f"onnxruntime cannot be fed {array.dtype}, which it packs")
-    element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), element)
+    stored = onnx.numpy_helper.from_array(array)
+    value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, stored.data_type)
+    ctypes.memmove(value.data_ptr(), stored.raw_data, min(len(stored.raw_data), value.tensor_size_in_bytes()))
+    return value
 
 
 def _to_array(value: Any) -> np.ndarray:

@@ -12,7 +12,7 @@ from fakelowp.errors import Error
 from fakelowp.graph.builder import Builder
 from fakelowp.graph.shapes import Shape, axis_of, checked_shape
 from fakelowp.graph.windows import place_windows
-from fakelowp.operators.bodies import MULTIPLIES, composite, made, onnx_body, reshaped
+from fakelowp.operators.bodies import composite, made, onnx_body, reshaped
 from fakelowp.operators.windows.geometry import tap_rows
 from fakelowp.profiles.formats import format_of
 from fakelowp.records import Role, Trait, record
@@ -27,9 +27,9 @@ for _name in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"):
     _function(_name, _SUMS, roles=(DATA, INDEX, DATA))
 for _name in ("Pack", "Unpack"):
     _function(_name, Trait.NONE)
-_function("CausalConvWithState", _SUMS, **MULTIPLIES)
-_function("LinearAttention", _SUMS, results=("data", "state"), **MULTIPLIES)
-_function("GroupedMatMul", _SUMS, roles=(DATA, DATA, INDEX, DATA), **MULTIPLIES)
+_function("CausalConvWithState", _SUMS)
+_function("LinearAttention", _SUMS, results=("data", "state"))
+_function("GroupedMatMul", _SUMS, roles=(DATA, DATA, INDEX, DATA))
 _function("RotaryEmbedding", Trait.COMPUTES, roles=(DATA, DATA, DATA, INDEX))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fakelowp.errors import Error, Unsupported
 from fakelowp.graph.builder import Builder
-from fakelowp.operators.bodies import MULTIPLIES, Body, chosen, composite, part, reshaped
+from fakelowp.operators.bodies import Body, chosen, composite, part, reshaped
 from fakelowp.operators.quantising.records import (
     CODES,
     EXACT,
@@ -30,7 +30,6 @@ from fakelowp.records import Role, Trait
 DATA, INDEX = Role.DATA, Role.INDEX
 _SUMS = Trait.COMPUTES | Trait.SUMS
 _UNKNOWN_SHAPE: dict[str, Any] = {"shapes": lambda *_, **__: []}
-_PRODUCT = _UNKNOWN_SHAPE | MULTIPLIES
 
 
 def _fused(name: str, traits: Trait = Trait.COMPUTES, **facts: Any) -> Callable[[Body], Body]:
@@ -91,7 +90,7 @@ def _embed(b: Builder, *inputs: str, epsilon: float = 1e-12) -> list[str]:
     return [b("LayerNormalization", total, gamma, beta, epsilon=epsilon, step="norm"), lengths, total]
 
 
-@_fused("FusedMatMul", _SUMS, **_PRODUCT)
+@_fused("FusedMatMul", _SUMS, **_UNKNOWN_SHAPE)
 def _matmul(
     b: Builder,
     x: str,
@@ -125,13 +124,13 @@ def _activated(b: Builder, x: str, activation: str, parameters: Sequence[float])
     return b(activation, x, step="activated", **dict(zip(names, parameters, strict=False)))
 
 
-@_fused("FusedGemm", _SUMS, ignores=("activation_gamma",), **_PRODUCT)
+@_fused("FusedGemm", _SUMS, ignores=("activation_gamma",), **_UNKNOWN_SHAPE)
 def _gemm(b: Builder, *inputs: str, activation: str, **how: Any) -> str:
     parameters = [how.pop(name) for name in ("activation_alpha", "activation_beta") if name in how]
     return _activated(b, b("Gemm", *inputs, step="product", **how), activation, parameters)
 
 
-@_fused("FusedConv", _SUMS, **_PRODUCT)
+@_fused("FusedConv", _SUMS, **_UNKNOWN_SHAPE)
 def _conv(
     b: Builder, *inputs: str, activation: str = "", activation_params: Sequence[float] = (), **window: Any
 ) -> str:
@@ -194,7 +193,7 @@ def _self_attention(
     return [y, b("Concat", *(b("Unsqueeze", each, [0]) for each in present), axis=0)]
 
 
-_ATTENTION = _PRODUCT | {
+_ATTENTION = _UNKNOWN_SHAPE | {
     "neutral": {"do_rotary": 0, "past_present_share_buffer": 0, "rotary_embedding_dim": 0}
 }
 
@@ -213,7 +212,7 @@ def _attention(
     return _self_attention(b, b("Gemm", x, w, bias, step="projected"), mask, past, scores_bias, **how)
 
 
-@_fused("MultiHeadAttention", _SUMS, roles=(*[DATA] * 4, INDEX, DATA), **_PRODUCT)
+@_fused("MultiHeadAttention", _SUMS, roles=(*[DATA] * 4, INDEX, DATA), **_UNKNOWN_SHAPE)
 def _multi_head(
     b: Builder,
     query: str,
@@ -271,7 +270,7 @@ def _rotary(
         "k_quant_type": "NONE",
         "v_quant_type": "NONE",
     },
-    **_PRODUCT,
+    **_UNKNOWN_SHAPE,
 )
 def _group_query(
     b: Builder,
@@ -348,7 +347,7 @@ def _unpacked(b: Builder, packed: str, bits: int) -> str:
     roles=(DATA, CODES, Role.PARAMETER, INDEX, INDEX, DATA),
     ignores=("accuracy_level",),
     neutral={"weight_prepacked": 0},
-    **_PRODUCT,
+    **_UNKNOWN_SHAPE,
 )
 def _matmul_bits(
     b: Builder,

@@ -8,7 +8,7 @@ import numpy as np
 
 from fakelowp.errors import Error
 from fakelowp.graph.builder import Builder
-from fakelowp.operators.bodies import MULTIPLIES, chosen, composite, part
+from fakelowp.operators.bodies import chosen, composite, part
 from fakelowp.operators.quantising.records import CODES, FROM_CODES, dynamic_product
 from fakelowp.records import Role, Trait
 
@@ -156,7 +156,6 @@ _recurrent: Any = partial(
     composite,
     traits=Trait.COMPUTES | Trait.SUMS,
     roles=(*[Role.DATA] * 4, Role.INDEX, Role.DATA),
-    **MULTIPLIES,
 )
 
 

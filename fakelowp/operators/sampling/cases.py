@@ -90,7 +90,7 @@ def _roi_align(s: Sketch) -> None:
 @cases("MaxRoiPool")
 def _max_roi_pool(s: Sketch) -> None:
     bins, (regions, images) = tuple(s.sizes(rows=3, columns=3)), _regions(s, x := _image(s))
-    inputs = [x, s.feed("regions", np.hstack([images[:, None].astype(s.dtype), regions]))]
+    inputs = [x, s.constant("regions", np.hstack([images[:, None].astype(s.dtype), regions]))]
     s.add(
         "MaxRoiPool",
         inputs,

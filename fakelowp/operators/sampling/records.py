@@ -12,7 +12,7 @@ from fakelowp.errors import Error
 from fakelowp.graph.builder import Builder
 from fakelowp.graph.shapes import Shape, checked_shape
 from fakelowp.graph.windows import place_windows
-from fakelowp.operators.bodies import MULTIPLIES, chosen, composite, part, reshaped
+from fakelowp.operators.bodies import chosen, composite, part, reshaped
 from fakelowp.records import Role, Trait
 
 _SUMS = Trait.COMPUTES | Trait.SUMS
@@ -92,7 +92,7 @@ def _grid_sample(
     return reshaped(b, b("Transpose", y, perm=(0, 2, 1)), (*shape[:2], *counts))
 
 
-@composite("AffineGrid", _SUMS, roles=(Role.DATA, Role.INDEX), **MULTIPLIES)
+@composite("AffineGrid", _SUMS, roles=(Role.DATA, Role.INDEX))
 def _affine_grid(b: Builder, theta: str, size: str, *, align_corners: int = 0) -> str:
     batch, _, *sizes = map(int, b.value(size))
     checked_shape((batch, *sizes, len(sizes) + 1))
@@ -104,7 +104,7 @@ def _affine_grid(b: Builder, theta: str, size: str, *, align_corners: int = 0) -
     return reshaped(b, moved, (batch, *sizes, len(sizes)))
 
 
-@composite("DeformConv", _SUMS, ignores=("kernel_shape",), **MULTIPLIES)
+@composite("DeformConv", _SUMS, ignores=("kernel_shape",))
 def _deform_conv(
     b: Builder,
     x: str,
@@ -226,8 +226,13 @@ def _max_roi_pool(
     return _pooled(b, x, given[:, 0].astype(np.int64), corners, pool, pooled_shape)
 
 
-def _meeting(low: np.ndarray, high: np.ndarray, eligible: np.ndarray) -> np.ndarray:
-    """The pairs of eligible boxes that intersect, in order, by their numbers in the whole batch."""
+def _meeting(centred: int, given: np.ndarray, eligible: np.ndarray) -> np.ndarray:
+    """The pairs of eligible boxes that intersect, in order, by their numbers in the whole batch.
+
+    Rounding their corners cannot make others intersect.
+    """
+    one, other = np.split(given.reshape(-1, 4).astype(np.float64), 2, axis=1)
+    low, high = np.sort([one - other / 2, one + other / 2] if centred else [one, other], axis=0)
     pairs = [np.zeros((2, 0), np.int64)]
     for image, counts in enumerate(eligible.max(axis=1, initial=False)):
         boxes = np.flatnonzero(counts) + image * counts.size
@@ -284,7 +289,7 @@ def _suppress(
         return b("Mul", part(b, sides, 1, 0, 1), part(b, sides, 1, 1), step=step)
 
     eligible = b.host(np.greater, scores, least or b.number(-np.inf))
-    pairs = b.host(_meeting, low, high, eligible)
+    pairs = b.host(partial(_meeting, center_point_box), boxes, eligible)
     ends = [b("Gather", pairs, np.array(at)) for at in (0, 1)]
 
     def both(op: str, x: str) -> str:

@@ -108,7 +108,7 @@ def test_every_operator_catches_an_error_of_a_tenth(op):
         case = case_at(op, 0, index, dtype="fp16", regime="ordinary")
         outputs = load_backend("reference:fp16-acc32").compile(case.graph)(case.feeds)
         name = case.graph.outputs[0]
-        if outputs[name].any():
+        if outputs[name][np.isfinite(outputs[name])].any():
             wrong = outputs[name] ^ 16 if outputs[name].dtype.kind in "iu" else outputs[name] * 1.1
             verdicts.append(verdict_on(case.graph, case.feeds, {name: wrong}))
     assert "fail" in verdicts and "pass" not in verdicts
