@@ -13,7 +13,7 @@ def values_of(knob):
     if knob.values is Format:
         return "a format"
     if knob.values is Scaling:
-        return "a plain or [scaled](#scaled-formats) format"
+        return "a plain or [scaled](devices.md#scaled-formats) format"
     if knob.values is str:
         return "patterns, joined by `\\|`"
     if isinstance(knob.values, range):

@@ -107,7 +107,7 @@ MX_FORMATS = {
 class Scaling:
     """A scaled format: each group of `rows` by `size` values in the last two axes shares a scale.
 
-    0 stands for a whole axis, and 0 rows for the whole tensor. docs/arithmetic.md gives the recipes.
+    0 stands for a whole axis, and 0 rows for the whole tensor. docs/devices.md gives the recipes.
     """
 
     name: str

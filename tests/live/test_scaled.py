@@ -1,5 +1,7 @@
 """Scaled formats in live programs, and torch._scaled_mm."""
 
+import runpy
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torchao.prototype.mx_formats.utils import to_blocked
 
 import fakelowp
 from tests.bits import assert_same_bits
+from tests.shared_material import ROOT
 
 FP8 = torch.float8_e4m3fn
 
@@ -127,3 +130,10 @@ def test_a_recorded_scaled_mm_runs_on_both_engines():
         profile = f"{engine}:ada,activations=e4m3,weights=e4m3,promotion=128,split_k=2"
         (y,) = fakelowp.run(product, [a, b], profile).values()
         assert_same_bits(np.float32(y), live)
+
+
+def test_the_perplexity_example_quantises_as_torchao_does():
+    example = runpy.run_path(str(ROOT / "examples" / "perplexity.py"))
+    w = normal(48, 192).bfloat16().float()
+    for _, format, theirs in example["RUNS"][1:]:
+        assert torch.equal(rounded(w, format), theirs(w))
