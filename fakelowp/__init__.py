@@ -16,6 +16,7 @@ _HOMES = {
     "Error": "fakelowp.errors",
     "Mismatch": "fakelowp.errors",
     "Unsupported": "fakelowp.errors",
+    "assert_close": "fakelowp.checking",
     "check": "fakelowp.checking",
     "compare": "fakelowp.comparison",
     "compile": "fakelowp.checking",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import singledispatch
 from itertools import product
 
 import numpy as np
@@ -69,6 +70,7 @@ def _fold(unit: Unit, lanes: Array, how: str) -> Array:
     return lanes[0]
 
 
+@singledispatch  # the noise criterion has a unit with sums of its own
 def accumulated(unit: Unit, terms: Array) -> Array:
     """The accumulator after summing the last axis from +0."""
     if unit.arithmetic.format == FP64:
@@ -91,6 +93,7 @@ def product_terms(unit: Unit, a: Array, b: Array, exact_in: type = np.float64) -
     return unit.round(exact, rounding) if rounding else exact
 
 
+@singledispatch
 def dot(unit: Unit, a: Array, b: Array, start: Array | None = None, skipped: Array | None = None) -> Array:
     """The accumulators of (..., M, K) times (..., K, N). Terms that `skipped` marks in a are +0."""
     arithmetic = unit.arithmetic

@@ -63,8 +63,12 @@ def load_backend(given: str | os.PathLike[str] | Profile | Backend) -> Backend:
         from fakelowp.backends.builtin import Emulator
 
         return Emulator(given)
+    if callable(given) and not isinstance(given, type) and not hasattr(given, "supports"):
+        from fakelowp.backends.answers import Function
+
+        return Function(given)
     if not isinstance(given, str | os.PathLike):
-        return _checked(given, "a backend must be a string such as 'emulator:nnpi', or an object")
+        return _checked(given, "a backend must be a string such as 'emulator:nnpi', a function, or an object")
     spec, entry = _resolve(os.fspath(given))
     folder = os.getcwd() if spec.options else ""  # an option may be a relative path
     return _load(spec, entry, _profile_content(spec), folder, *map(os.environ.get, _ENVIRONMENT))

@@ -36,6 +36,7 @@ class Abilities:
     gradients: Callable[[Graph, Tensors, Tensors], Tensors] | None = None
     review: Callable[[Graph], bool] | None = None  # whether it takes a part that it is offered
     why_unsupported: Callable[[Graph, int], str] | None = None  # for the node at that position
+    whole_graph: bool = False  # it computes one graph, so it is never given a part or other weights
     # How the Caffe2 API hands an ONNXIFI library the user's own operators.
     supports_operator: Callable[..., bool] | None = None
     compile_net: Callable[..., Program] | None = None

@@ -90,7 +90,7 @@ _BUILT_IN = {
         partial(_lacks_extra, "onnxruntime", "onnxruntime", "onnxruntime"),
     ),
     "torch": Entry(
-        "PyTorch in eager mode, with gradients",
+        "PyTorch in eager mode with gradients, or with compile=inductor",
         "fakelowp.backends.pytorch:Torch",
         partial(_lacks_extra, "torch", "torch", "torch"),
     ),

@@ -1,6 +1,7 @@
 """Runs a case on two backends, judges it, finds where it goes wrong, and records it."""
 
 from fakelowp.checking.api import check
+from fakelowp.checking.closeness import assert_close
 from fakelowp.checking.compiled_model import compile, run
 from fakelowp.checking.defaults import baseline_for, choose_criterion
 from fakelowp.checking.failure_dump import make_dump
@@ -14,6 +15,7 @@ from fakelowp.checking.verdict import Result, Verdict
 __all__ = [
     "Result",
     "Verdict",
+    "assert_close",
     "baseline_for",
     "check",
     "choose_criterion",

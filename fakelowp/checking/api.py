@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fakelowp.backends.answers import Function, leaves
 from fakelowp.checking.compiled_model import clear_the_model, warn_if_nothing_is_narrow
 from fakelowp.checking.decision import needing_numbers
 from fakelowp.checking.defaults import backend_under_test, baseline_for
@@ -12,12 +14,15 @@ from fakelowp.checking.failure_dump import make_dump, save
 from fakelowp.checking.first_fault import localise
 from fakelowp.checking.gradients import checked_output_gradients, with_weights_as_inputs
 from fakelowp.checking.programs import with_fallback
+from fakelowp.checking.saved import saved_for
 from fakelowp.checking.sides import examine
 from fakelowp.checking.verdict import Result, Verdict
+from fakelowp.comparison import Criterion
 from fakelowp.deadlines import hypothesis_context, outside_deadline
 from fakelowp.errors import Error, Mismatch, Unsupported
 from fakelowp.float_flags import default_flags
 from fakelowp.frontends import load_model
+from fakelowp.frontends.feeds import by_name, is_torch
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.rewrites import with_baselines
 
@@ -36,24 +41,46 @@ def check(
     init_net: Any = None,
     fallback: Any = None,
     output_gradients: Any = None,
+    actual: Any = None,
 ) -> Result:
     """Runs a model on two backends. If they disagree, or one fails, writes a dump and raises Mismatch.
 
     `backend` defaults to FAKELOWP_BACKEND or the emulator, and `against` to the reference on the same
     profile, or to `exact` for a real backend. With `output_gradients`, gradients are compared too.
+    `actual` takes the place of `backend`: tensors that a device saved, or a file or folder of them.
     A bound that is too wide to decide raises Error, as do outputs that are empty or all NaN. In a
     Hypothesis test, these discard the example.
     """
     __tracebackhide__ = True
-    context = hypothesis_context()
 
-    @outside_deadline
-    def examined() -> tuple[Result, str, Path | None]:
+    def examined() -> Result:
         graph, tensors = load_model(model, {} if feeds is None else feeds, init_net)
-        finding = examine_model(graph, tensors, backend, against, criterion, fallback, output_gradients)
-        return _follow_up(finding, context)
+        device = device_of(graph.bound_to(tensors), feeds, backend, actual, criterion)
+        return examine_model(graph, tensors, device, against, criterion, fallback, output_gradients)
 
-    finding, message, dump = examined()
+    return concluded(examined)
+
+
+def device_of(graph: Graph, feeds: Any, backend: Any, actual: Any, criterion: str | None) -> Any:
+    """What is under test: saved tensors, a function of the feeds as they were given, or a backend."""
+    if actual is not None:
+        if backend is not None:
+            raise Error("give a backend or the actual results, not both")
+        return saved_for(graph, actual, criterion)
+    if not callable(backend) or hasattr(backend, "supports") or isinstance(feeds, str | os.PathLike):
+        return backend
+    given = by_name({} if feeds is None else feeds)
+    if not any(is_torch(leaf, "Tensor") for leaf in leaves(given)):
+        return backend
+    by_keyword = given.keys() == graph.inputs.keys()
+    return Function(backend, [given[name] for name in (graph.inputs if by_keyword else given)])
+
+
+def concluded(examined: Callable[[], Result]) -> Result:
+    """Returns a pass. Dumps and raises for a failure, and raises for what is undecided."""
+    __tracebackhide__ = True
+    context = hypothesis_context()
+    finding, message, dump = outside_deadline(lambda: _follow_up(examined(), context))()
     if finding.failed:
         raise Mismatch(message, dump)
     if finding.verdict is Verdict.INCONCLUSIVE and context:
@@ -69,7 +96,7 @@ def examine_model(
     feeds: Tensors,
     backend: Any,
     against: Any,
-    criterion: str | None,
+    criterion: str | Criterion | None,
     fallback: Any,
     gradients: Any,
 ) -> Result:

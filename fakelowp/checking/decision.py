@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fakelowp.backends import Backend
@@ -11,7 +12,7 @@ from fakelowp.checking.gradients import backward_case
 from fakelowp.checking.programs import profile_of
 from fakelowp.checking.verdict import Result, Verdict
 from fakelowp.comparison import Comparison
-from fakelowp.comparison.criteria import EXACT
+from fakelowp.comparison.criteria import CLAIMS, EXACT
 from fakelowp.comparison.tensor import Source
 from fakelowp.errors import Unsupported
 from fakelowp.graph import Graph, Tensors
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 def judged(finding: Result) -> Result:
     """Gives a finding in which both sides ran its comparison and its verdict."""
     assert finding.actual is not None and finding.expected is not None
-    if finding.criterion.kind != "bound":
+    if finding.criterion.kind not in CLAIMS:
         comparison = Comparison.of(finding.actual, finding.expected, finding.criterion, _sources(finding))
         comparison = _with_narrowed_types(comparison, finding)
         return replace(finding, comparison=comparison, verdict=_verdict(comparison))
@@ -104,9 +105,10 @@ def _within_bound(finding: Result, blames_against: bool) -> Result:
     far = {name: int(each.far.sum()) for name, each in judgements.items() if not each.meaningful}
     if not (unbounded or far):
         return result
+    kind = finding.criterion.kind.partition("+")[0]
     reason = unbounded or (
         f"{sum(far.values()):,} of {comparison.size:,} elements are far from the exact result or not finite, "
-        f"but the bound on {_listed(far)} is too wide to tell right from wrong"
+        f"but the {kind} on {_listed(far)} is too wide to tell right from wrong"
     )
     figures = Comparison.of(own, other, EXACT, sources) if unbounded else comparison
     return replace(result, verdict=Verdict.INCONCLUSIVE, message=reason, comparison=figures)
@@ -116,9 +118,9 @@ def _judgements(
     finding: Result, outputs: Tensors, claim: Profile | Format | None
 ) -> tuple[Mapping[str, "Judgement"], str]:
     """What the bound says of each output, and why it says nothing of some."""
-    from fakelowp.comparison.bound import judge
+    from fakelowp.comparison.claimed import judge_claim
 
-    graph = with_baselines(finding.graph)
+    graph, judge = with_baselines(finding.graph), partial(judge_claim, finding.criterion.kind)
     judgements: dict[str, Judgement] = {}
     try:
         judgements |= judge(graph, finding.feeds, {name: outputs[name] for name in graph.outputs}, claim)
@@ -127,9 +129,13 @@ def _judgements(
             backward = backward.pruned([name for name in backward.outputs if name in outputs])
             judgements |= judge(backward, feeds, {name: outputs[name] for name in backward.outputs}, claim)
     except Unsupported as reason:
-        return judgements, one_line(f"there is no bound: {reason}")
+        return judgements, one_line(f"{_nothing(finding)}: {reason}")
     unjudged = [name for name in outputs if name not in judgements and outputs[name].any()]
-    return judgements, f"there is no bound on {_listed(unjudged)}" if unjudged else ""
+    return judgements, f"{_nothing(finding)} on {_listed(unjudged)}" if unjudged else ""
+
+
+def _nothing(finding: Result) -> str:
+    return "there is no estimate of the noise" if finding.criterion.kind == "noise" else "there is no bound"
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -146,5 +152,5 @@ def _hint(finding: Result, backend: Backend) -> tuple[str, ...]:
         return ()
     return (
         f"The bound is that of the graph's own type, {formats.pop()}. "
-        f"To allow for {profile.format}, use the criterion bound:{profile.name}.",
+        f"To allow for {profile.format}, use the criterion {finding.criterion.kind}:{profile.name}.",
     )

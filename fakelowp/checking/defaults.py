@@ -11,7 +11,7 @@ from fakelowp.backends.loading import Spec
 from fakelowp.backends.partitioned import Partitioned
 from fakelowp.checking.programs import as_backend, primary, profile_of
 from fakelowp.comparison import Criterion, parse_criterion
-from fakelowp.comparison.criteria import BOUND, EXACT
+from fakelowp.comparison.criteria import BOTH, CLAIMS, EXACT
 from fakelowp.errors import Error
 from fakelowp.graph import Graph
 from fakelowp.profiles import Profile
@@ -91,8 +91,8 @@ def _claim(library: Backend, other: Backend) -> Profile | None:
 def choose_criterion(given: str | Criterion | None, backend: Any, against: Any) -> Criterion:
     sides = as_backend(backend), as_backend(against)
     profiles = list(filter(None, map(narrow_profile, sides)))
-    criterion = parse_criterion(given) if given is not None else EXACT if len(profiles) == 2 else BOUND
-    if criterion.kind in ("bound", "noise") and not criterion.profile:
+    criterion = parse_criterion(given) if given is not None else EXACT if len(profiles) == 2 else BOTH
+    if criterion.kind in CLAIMS and not criterion.profile:
         criterion = replace(criterion, profile=_claim(*sides) or _claim(*sides[::-1]))
     if (
         criterion.kind == "exact"

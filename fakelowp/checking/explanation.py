@@ -1,10 +1,13 @@
 """Gathers the evidence that an explanation needs, and explains a dump."""
 
 import time
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
+from fakelowp.backends.answers import Saved, as_recorded, is_answer
+from fakelowp.backends.protocol import abilities_of
 from fakelowp.checking.programs import Compiled
 from fakelowp.checking.verdict import Result
 from fakelowp.dumps import Dump, Trials
@@ -39,6 +42,8 @@ def base_profile(dump: Dump) -> Profile:
     if dump.criterion.profile:
         return dump.criterion.profile
     format = min(float_formats(dump.graph), key=lambda each: each.mantissa_bits, default=FP32)
+    if is_answer(dump.backend.name) and (claimed := as_recorded(dump.backend.name, {}).abilities.format):
+        format = claimed
     named = {"fp16": "fp16-acc32", "bf16": "bf16", "fp32": "fp32", "fp64": "fp32"}
     return load_builtin(named.get(format.name, f"fp16-acc32,format={format}"))
 
@@ -58,11 +63,14 @@ def run_trials(finding: Result, dump: Dump) -> Trials | None:
     if not (recorded and count):
         return None
     backend = finding.against if explains_against(dump) else finding.backend
+    if type(backend) is Saved:
+        return None
+    varied = replace(graph, constants={}) if abilities_of(backend).whole_graph else graph
     deadline = time.monotonic() + _SECONDS_FOR_TRIALS
     runs: list[Run] = []
     try:
         compiled_for = None
-        for fresh, constants in islice(fresh_inputs(graph, feeds, base_profile(dump).format, seed=0), count):
+        for fresh, constants in islice(fresh_inputs(varied, feeds, base_profile(dump).format, seed=0), count):
             if constants is not compiled_for:
                 program, compiled_for = Compiled(backend, with_constants(graph, constants)), constants
             outputs = program(feeds | fresh)

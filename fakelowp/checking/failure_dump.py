@@ -28,7 +28,7 @@ def make_dump(finding: Result, seed: int | None = None, explain: bool = True) ->
         _side(finding.against),
         finding.criterion,
         finding.verdict.value,
-        finding.report(),
+        "",
         finding.actual and dict(finding.actual),
         finding.expected and dict(finding.expected),
         finding.output_gradients,
@@ -40,7 +40,7 @@ def make_dump(finding: Result, seed: int | None = None, explain: bool = True) ->
         versions=_versions(),
         libraries=tuple(map(str, LIBRARY_PATHS)),
     )
-    dump = replace(dump, summary="\n".join([dump.summary, *describe_case(dump)]))
+    dump = replace(dump, summary=finding.report(describe_case(dump)))
     if explain and finding.comparison is not None and not finding.output_gradients:
         # A check that passes should not pay for importing the strategies.
         from fakelowp.checking.explanation import QUICK_SECONDS, explain_dump, run_trials
@@ -48,6 +48,8 @@ def make_dump(finding: Result, seed: int | None = None, explain: bool = True) ->
         dump = replace(dump, trials=run_trials(finding, dump))
         with suppress(Error):  # `fakelowp explain` says why there is none
             found = explain_dump(dump, QUICK_SECONDS, thorough=False)
+            if not (found.matches or found.patterns):
+                return dump
             further = "" if found.matches else " `fakelowp explain` searches further."
             summary = f"{dump.summary}\nExplanation: {found.sentence}{further}"
             dump = replace(dump, summary=summary, explanation=found.sentence, matches=tuple(found.matches))

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from fakelowp.backends.answers import Saved
+from fakelowp.backends.protocol import abilities_of
 from fakelowp.checking.programs import Compiled, primary, require_support
 from fakelowp.checking.sides import examine
 from fakelowp.checking.verdict import Result, Verdict
@@ -28,6 +30,9 @@ def localise(finding: Result) -> Result:
     A bound that was too wide for the whole graph is applied node by node, which may settle it, or find
     a fault that the outputs hide.
     """
+    if any(abilities_of(side).whole_graph for side in (finding.backend, finding.against)):
+        is_saved = type(finding.backend) is Saved and finding.comparison is not None
+        return _Cutter(finding).among_saved() if is_saved else finding
     undecided = finding.verdict is Verdict.INCONCLUSIVE or (finding.ok and _has_wide_bound(finding))
     if len(finding.graph.nodes) < 2 or finding.output_gradients or not (finding.failed or undecided):
         return finding
@@ -44,7 +49,7 @@ def _has_wide_bound(finding: Result) -> bool:
     return any(
         np.count_nonzero(~each.interval.narrow) > _WIDE_SHARE * each.actual.size or each.undecided
         for each in tensors
-        if each.interval
+        if each.interval and not each.interval.is_likely
     )
 
 
@@ -97,6 +102,45 @@ class _Cutter:
         passed = replace(whole, verdict=Verdict.PASS, message="", notes=(note,), by_node=exposed.comparison)
         return replace(passed, comparison=replace(exposed.comparison, tensors=tensors))
 
+    def among_saved(self) -> Result:
+        """Judges each saved tensor on the nearest saved ones before it."""
+        whole, graph = self.whole, self.graph
+        assert isinstance(whole.backend, Saved) and whole.comparison is not None
+        saved = whole.backend.tensors
+        if saved.keys() <= set(graph.outputs):
+            return whole
+        self.values, parts = {**whole.feeds, **saved}, {}
+        for node in self.nodes:
+            if outputs := [name for name in node.outputs if name in saved]:
+                unsaved = (
+                    each for each in self.nodes if each is node or not saved.keys() >= set(each.outputs)
+                )
+                nodes = replace(graph, nodes=tuple(unsaved)).pruned(outputs).nodes
+                part = self._examine_part(nodes, outputs)
+                if part.failed:
+                    return self._cut_down(part, node, [], "{} nodes since the saved tensors before it")
+                parts[node] = part
+        if doubtful := [part for part in parts.values() if not part.ok]:
+            return _noting(whole, f"Node by node it is not decided: {doubtful[0].headline}")
+        if whole.failed:
+            return _noting(whole, "Each saved tensor is right, given the saved ones before it.")
+        if not all(np.isfinite(array).all() for array in saved.values()):
+            return whole  # an overflow may be right on its own inputs, and yet ruin the model
+        tensors = {
+            name: each
+            for part in parts.values()
+            if part.comparison
+            for name, each in part.comparison.tensors.items()
+        }
+        note = f"{len(saved)} saved tensors were each judged on those before."
+        return replace(
+            whole,
+            verdict=Verdict.PASS,
+            message="",
+            notes=(note,),
+            by_node=replace(whole.comparison, tensors=tensors),
+        )
+
     def where_it_breaks(self) -> Result:
         """The backend gave no values, so those of the other side serve as the real inputs."""
         whole = self.whole
@@ -144,13 +188,15 @@ class _Cutter:
     def _fails_alike(self, part: Result) -> bool:
         return part.verdict is self.whole.verdict
 
-    def _cut_down(self, part: Result, node: Node, notes: list[str]) -> Result:
+    def _cut_down(
+        self, part: Result, node: Node, notes: list[str], several: str = "{} nodes that fail only together"
+    ) -> Result:
         whole = self.whole
         position = f"node {self.graph.nodes.index(node) + 1} of {len(self.graph.nodes)}"
         place = f"{node} ({position}{f', in {node.module}' if node.module else ''})"
         start = "The backends first diverge at" if part.comparison is not None else "It first fails at"
         size = len(part.graph.nodes)
-        scope = "that node alone" if size == 1 else f"{size} nodes that fail only together"
+        scope = "that node alone" if size == 1 else several.format(size)
         lines = [f"{start} {place}. What follows is for {scope}, on the real inputs.", *notes]
         if whole.failed and whole.comparison is not None:
             figures = f"{whole.comparison.max_abs:.4g} absolute, {whole.comparison.max_rel:.4g} relative"
@@ -162,7 +208,7 @@ class _Cutter:
         whole = self.whole
         return examine(graph, feeds, whole.backend, whole.against, whole.criterion)
 
-    def _examine_part(self, nodes: Sequence[Node]) -> Result:
+    def _examine_part(self, nodes: Sequence[Node], wanted: Sequence[str] = ()) -> Result:
         graph = self.graph
         reads, outputs = boundary(nodes, graph.uses)
         feeds, constants = {}, {}
@@ -176,7 +222,13 @@ class _Cutter:
                 feeds[name] = array
         inputs = {name: TensorType(self._as_declared(name, array).dtype) for name, array in feeds.items()}
         part = Graph(
-            tuple(nodes), inputs, tuple(outputs), constants, graph.name, is_mixed(graph), opset=graph.opset
+            tuple(nodes),
+            inputs,
+            tuple(wanted or outputs),
+            constants,
+            graph.name,
+            is_mixed(graph),
+            opset=graph.opset,
         )
         return self._examine(part, feeds)
 

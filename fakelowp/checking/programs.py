@@ -33,7 +33,7 @@ class Outputs(dict[str, np.ndarray]):
 
 def as_backend(given: Any) -> Backend:
     """As load_backend, without its check of an object against the protocol, which a sweep would feel."""
-    return given if hasattr(given, "compile") else load_backend(given)
+    return given if hasattr(given, "supports") else load_backend(given)
 
 
 def primary(backend: Backend) -> Backend:
@@ -48,6 +48,8 @@ def profile_of(backend: Backend) -> Profile | None:
 def with_fallback(backend: Any, fallback: Any) -> Backend:
     """Loads a backend. What it does not support runs on `fallback`, unless that is None."""
     loaded = load_backend(backend)
+    if fallback is not None and abilities_of(loaded).whole_graph:
+        raise Error(f"{loaded.name} answers for the whole model, so it takes no fallback")
     return loaded if fallback is None else Partitioned(primary(loaded), load_backend(fallback))
 
 

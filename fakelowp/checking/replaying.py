@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fakelowp.backends import Backend, load_backend
+from fakelowp.backends.answers import Saved, as_recorded, is_answer
 from fakelowp.backends.builtin import PROFILE_BACKENDS
 from fakelowp.backends.loading import is_safe_from_data
 from fakelowp.checking.programs import with_fallback
@@ -58,6 +59,8 @@ def reproduced(finding: Result, dump: Dump) -> bool:
 
 
 def _relation(finding: Result, dump: Dump) -> str:
+    if isinstance(finding.backend, Saved):
+        return f"The recorded results were judged again; {finding.backend.name} did not run."
     if reproduced(finding, dump):
         return "Reproduced" + (", bit for bit as recorded." if finding.comparison is not None else ".")
     if finding.verdict == dump.verdict:
@@ -77,6 +80,10 @@ def _recorded_backend(side: Side, flag: str, dump: Dump) -> Backend:
         if isolation := _ISOLATION.findall(side.name):
             return load_backend(f"{engine}:{_as_file(side.profile)}{''.join(isolation)}")
         return PROFILE_BACKENDS[engine](side.profile)
+    if is_answer(side.name):
+        if not (recorded := dump.expected if flag == "--against" else dump.actual):
+            raise Error(f"a dump cannot call the {side.name}, and it left no results to judge again")
+        return as_recorded(side.name, recorded)
     if not is_safe_from_data(side.name):
         raise Error(
             f"a dump never loads a library, a plug-in or a file by itself, and this one was made with "

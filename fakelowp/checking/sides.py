@@ -18,6 +18,7 @@ from fakelowp.checking.programs import (
 )
 from fakelowp.checking.verdict import Result, Verdict
 from fakelowp.comparison import Criterion
+from fakelowp.comparison.criteria import BOTH
 from fakelowp.errors import BackendFailure, Error, Unsupported
 from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph, Tensors
@@ -43,7 +44,7 @@ def examine(
     plain = with_baselines(graph)
     _require_something_to_check(plain, backend, against)
     if criterion is None and plain is not graph:  # a custom kernel has an arithmetic of its own
-        criterion = "bound"
+        criterion = BOTH
     chosen = choose_criterion(criterion, backend, against)
     finding = Result(graph, feeds, backend, against, chosen, output_gradients)
 

@@ -1,7 +1,7 @@
 """What came of comparing two backends on one case."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -107,8 +107,9 @@ class Result(Pairing):
             return f"{self.verdict.capitalize()} ({blamed.name})"
         return f"{self.verdict.capitalize()} ({blamed.name} against {other.name}, criterion {self.criterion})"
 
-    def report(self) -> str:
+    def report(self, case: Sequence[str] = ()) -> str:
         lines = [f"{self._title}{f': {self.message}' if self.message else ''}", *map(one_line, self.notes)]
+        lines += case
         if self.cast:
             lines.append(describe_cast(self.cast))
         if len(counts := Counter(self.placement.values())) > 1:

@@ -17,6 +17,7 @@ COMMANDS = {
     "sweep": "Compare two backends on generated cases, and shrink what fails.",
     "run": "Run a model on one backend and save its outputs.",
     "check": "Compare two backends on a model.",
+    "vectors": "Write cases for a device that Python cannot call.",
     "replay": "Run a dumped failure again.",
     "explain": "Find the arithmetic that gives a dump's recorded outputs.",
     "report": "Write a sweep's results as an HTML page.",

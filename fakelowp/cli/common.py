@@ -41,8 +41,8 @@ against_option = click.option(
 criterion_option = click.option(
     "--criterion",
     metavar="C",
-    help="exact, ulp:N, allclose:RTOL,ATOL or bound[:PROFILE].",
-    show_default="exact between the reference and the emulator, else bound",
+    help="exact, ulp:N, allclose:RTOL,ATOL, bound[:PROFILE], noise[:PROFILE] or bound+noise[:PROFILE].",
+    show_default="exact between the reference and the emulator, else bound+noise",
 )
 fallback_option = click.option(
     "--fallback", metavar="B", help="Run unsupported operators on this backend, such as onnxruntime."

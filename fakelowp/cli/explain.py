@@ -35,16 +35,16 @@ if TYPE_CHECKING:
 def command(dump: Path, seconds: int, out: Path | None, as_json: bool) -> None:
     """Find the smallest change to the profile under which the emulator gives DUMP's recorded outputs.
 
-    It needs no device. The exit status is 0 if a change was found, and 1 if none was.
+    DUMP may also be a case from `fakelowp vectors` with its result. It needs no device.
+    The exit status is 0 if a change was found, and 1 if none was.
     """
     from fakelowp.checking.explanation import explain_dump
-    from fakelowp.dumps import dump_folder, read_dump
 
-    recorded = read_dump(dump)
+    recorded, home = _read(dump)
     found = explain_dump(recorded, seconds)
     lines, distinction = [found.sentence], None
     if len(found.matches) > 1:
-        distinction = _tell_apart(recorded, found, out, dump_folder(dump), seconds / 3, lines)
+        distinction = _tell_apart(recorded, found, out, home, seconds / 3, lines)
     if not found.complete:
         lines.append("Time ran out before every change was tried; --seconds gives more.")
     if as_json:
@@ -56,6 +56,19 @@ def command(dump: Path, seconds: int, out: Path | None, as_json: bool) -> None:
     else:
         click.echo("\n".join(lines))
     common.finish(not found.matches)
+
+
+def _read(path: Path) -> tuple["Dump", Path]:
+    from fakelowp.checking import make_dump
+    from fakelowp.dumps import dump_folder, read_dump
+    from fakelowp.sweeps.vectors import is_case, judged_cases
+
+    if not is_case(path):
+        return read_dump(path), dump_folder(path)
+    data, finding = next(judged_cases(path))
+    if isinstance(finding, str):
+        raise Error(f"{data}: {finding}")
+    return make_dump(finding, explain=False), path
 
 
 def _tell_apart(

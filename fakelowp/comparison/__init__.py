@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.comparison.criteria import Criterion, parse_criterion
+from fakelowp.comparison.criteria import CLAIMS, Criterion, parse_criterion
 from fakelowp.comparison.result import Comparison
 from fakelowp.comparison.tensor import Source
 from fakelowp.deadlines import outside_deadline
@@ -26,8 +26,10 @@ def compare(actual: Any, expected: Any, criterion: str = "exact", *, format: str
     dtype, or of `format` if the values are all of that format, as fp16 results in a float32 array are.
     """
     parsed = parse_criterion(criterion)
-    if parsed.kind == "bound":
-        raise Error("the criterion bound needs the graph and its inputs, so use fakelowp.check")
+    if parsed.kind in CLAIMS:
+        raise Error(
+            f"the criterion {parsed.kind} needs the graph and its inputs, so use fakelowp.assert_close"
+        )
     if isinstance(actual, Mapping) != isinstance(expected, Mapping):
         raise Error("compare takes two arrays or two dicts of arrays, not one of each")
     if isinstance(expected, Mapping) and not actual and not expected:

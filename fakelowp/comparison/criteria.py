@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from fakelowp.errors import Error, unknown
 from fakelowp.profiles import Profile, load_profile
 
-KINDS = ("exact", "ulp", "allclose", "bound")
+# These hold an answer to the precisions that a device claims, and so need the graph.
+CLAIMS = ("bound", "noise", "bound+noise")
+KINDS = ("exact", "ulp", "allclose", *CLAIMS)
 
 
 @dataclass(frozen=True)
@@ -15,22 +17,22 @@ class Criterion:
     ulps: int = 0
     rtol: float = 0.0
     atol: float = 0.0
-    profile: Profile | None = None  # the precisions that `bound` allows; None for the graph's own
+    profile: Profile | None = None  # the precisions that are claimed; None for the graph's own
 
     def __str__(self) -> str:
         if self.kind == "ulp":
             return f"ulp:{self.ulps}"
         if self.kind == "allclose":
             return f"allclose:{self.rtol!r},{self.atol!r}"
-        return f"bound:{self.profile.name}" if self.profile else self.kind
+        return f"{self.kind}:{self.profile.name}" if self.profile else self.kind
 
 
 EXACT = Criterion("exact")
-BOUND = Criterion("bound")
+BOTH = Criterion("bound+noise")
 
 
 def parse_criterion(given: str | Criterion) -> Criterion:
-    """Reads `exact`, `ulp:N`, `allclose:RTOL,ATOL` or `bound[:PROFILE]`."""
+    """Reads `exact`, `ulp:N`, `allclose:RTOL,ATOL` or one of CLAIMS with an optional `:PROFILE`."""
     if isinstance(given, Criterion):
         return given
     if not isinstance(given, str):

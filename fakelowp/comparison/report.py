@@ -35,6 +35,8 @@ def headline(tensor: TensorComparison) -> str:
     count, size = int(tensor.failed.sum()), tensor.failed.size
     verb = "lie outside the bound" if tensor.interval else "differ"
     counted = f"{count:,} of {size:,} elements {verb} ({count / max(size, 1):.2%})"
+    if tensor.interval and (excess := tensor.interval.excess):
+        counted = excess if tensor.interval.is_likely else f"{counted}; {excess}"
     return f"{tensor.problem}; {counted}" if tensor.problem else counted
 
 

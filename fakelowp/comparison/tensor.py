@@ -14,7 +14,7 @@ from fakelowp.profiles.formats import FP64, format_of
 
 
 class Allowed(Protocol):
-    """What the bound allows for each element, and how an answer fared."""
+    """What a claim allows for each element, and how an answer fared."""
 
     @property
     def lower(self) -> np.ndarray: ...
@@ -33,6 +33,12 @@ class Allowed(Protocol):
 
     @property
     def margins(self) -> tuple[float, float]: ...
+
+    @property
+    def excess(self) -> str: ...
+
+    @property
+    def is_likely(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class TensorComparison:
     expected: np.ndarray
     criterion: Criterion
     sources: tuple[Source, Source] = (Source(), Source())
-    interval: Allowed | None = None  # for `bound`
+    interval: Allowed | None = None  # for `bound` and `noise`
 
     @cached_property
     @default_flags

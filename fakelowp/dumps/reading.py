@@ -13,6 +13,7 @@ import tomli_w
 from google.protobuf.message import DecodeError
 
 from fakelowp.comparison import Criterion, parse_criterion
+from fakelowp.comparison.criteria import CLAIMS
 from fakelowp.dumps.record import Dump, Side, Trials
 from fakelowp.dumps.writing import MANIFEST, MODEL, STDERR, SUMMARY, VERSION, WEIGHTS
 from fakelowp.errors import Error
@@ -160,7 +161,7 @@ def _side(table: dict[str, Any], nested: bool = False) -> Side:
     fallback = None if nested else _field(table, "fallback", dict, NoneType)
     return Side(
         _field(table, "name", str),
-        _profile(table),
+        stored_profile(table),
         _strings(table, "versions", dict),
         None if fallback is None else _side(fallback, nested=True),
     )
@@ -169,12 +170,12 @@ def _side(table: dict[str, Any], nested: bool = False) -> Side:
 def _criterion(table: dict[str, Any]) -> Criterion:
     """The name of a bound's profile may be a path, which is not ours to open."""
     name = _field(table, "name", str)
-    if name.partition(":")[0].strip().lower() == "bound":
-        return Criterion("bound", profile=_profile(table))
+    if (kind := name.partition(":")[0].strip().lower()) in CLAIMS:
+        return Criterion(kind, profile=stored_profile(table))
     return parse_criterion(name)
 
 
-def _profile(table: dict[str, Any]) -> Profile | None:
+def stored_profile(table: dict[str, Any]) -> Profile | None:
     stored = _field(table, "profile", dict, NoneType)
     if stored is None:
         return None

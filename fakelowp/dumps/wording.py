@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fakelowp.backends.answers import is_answer
 from fakelowp.backends.loading import is_safe_from_data
+from fakelowp.comparison.tensor import identical
 from fakelowp.dumps.record import Dump
 from fakelowp.graph import Node
 from fakelowp.printing import one_line
@@ -18,15 +20,47 @@ _MOST_SCANNED = 2**20  # a model's weights are not worth copying to see if they 
 
 
 def describe_case(dump: Dump) -> list[str]:
-    """The nodes and the given tensors of a small case, as a shrunk one is. Nothing for a large one."""
-    nodes, tensors = dump.graph.nodes, {**dump.feeds, **dump.graph.constants}
-    if len(nodes) > _MOST_NODES or len(tensors) > _MOST_TENSORS:
+    """The nodes, the inputs, and what came of them. Of a model, it leaves out the nodes and the weights."""
+    nodes, constants = dump.graph.nodes, dump.graph.constants
+    is_small = len(nodes) <= _MOST_NODES
+    given = [f"{name}: {_tensor_text(array)}" for name, array in dump.feeds.items()]
+    if len(given) + len(constants) <= _MOST_TENSORS:
+        given += [f"{name} (constant): {_tensor_text(array)}" for name, array in constants.items()]
+    elif constants:
+        given = [*given[:_MOST_TENSORS], f"and {len(constants):,} constants"]
+    case = "; ".join(map(node_text, nodes)) if is_small else f"{len(nodes):,} nodes"
+    return [
+        one_line(line) for line in (f"Case: {case}", *(f"  {each}" for each in (*given, *_outcome(dump))))
+    ]
+
+
+def _outcome(dump: Dump) -> list[str]:
+    """The first output that failed. Of a long one, the element that is farthest off."""
+    sides = (dump.expected, dump.actual) if dump.blames_against else (dump.actual, dump.expected)
+    got, expected = (side or {} for side in sides)
+    figures = dump.figures.get("outputs")
+    passed = (
+        [name for name, each in figures.items() if isinstance(each, dict) and each.get("ok")]
+        if isinstance(figures, dict)
+        else []
+    )
+    name = next((name for name in expected if name not in passed), None)
+    if name is None:
         return []
-    given = [f"  {name}: {_tensor_text(array)}" for name, array in tensors.items()]
-    return [one_line(line) for line in (f"Case: {'; '.join(map(_node_text, nodes))}", *given)]
+    pair = {label: side[name] for label, side in (("got", got), ("expected", expected)) if name in side}
+    if len({array.shape for array in pair.values()}) < len(pair) and expected[name].size > _MOST_VALUES:
+        with np.errstate(all="ignore"):
+            a, b = (array.astype(np.float64) for array in pair.values())
+            distance = np.where(identical(a, b), -1, np.nan_to_num(np.abs(a - b), nan=np.inf))
+        at = [*map(int, np.unravel_index(distance.argmax(), a.shape))]
+        return [
+            f"{label} {name}{at} = {_value_text(x[*at])}, in {x.dtype}{list(x.shape)}"
+            for label, x in pair.items()
+        ]
+    return [f"{label} {name}: {_tensor_text(array)}" for label, array in pair.items()]
 
 
-def _node_text(node: Node) -> str:
+def node_text(node: Node) -> str:
     attributes = (f"{name}={value!s:.60}" for name, value in node.attributes.items())
     return f"{', '.join(node.outputs)} = {node.op}({', '.join([*node.inputs, *attributes])})"
 
@@ -35,7 +69,8 @@ def _tensor_text(array: np.ndarray) -> str:
     text, flat = f"{array.dtype}{list(array.shape)}", array.reshape(-1)
     if _MOST_VALUES < flat.size <= _MOST_SCANNED and flat.tobytes() == flat[:1].tobytes() * flat.size:
         return f"{text}, all {_value_text(flat[0])}"
-    return f"{text} = {', '.join(map(_value_text, flat))}" if 0 < flat.size <= _MOST_VALUES else text
+    values = [*map(_value_text, flat)] if flat.size <= _MOST_VALUES else [*map(_value_text, flat[:3]), "..."]
+    return f"{text} = {', '.join(values)}" if values else text
 
 
 def _value_text(value: np.generic) -> str:
@@ -47,6 +82,6 @@ def replay_command(dump: Dump, folder: Path) -> str:
     words = ["fakelowp", "replay", str(folder)]
     sides = {"--backend": dump.backend, "--against": dump.against, "--fallback": dump.backend.fallback}
     for flag, side in sides.items():
-        if side and not (side.engine or is_safe_from_data(side.name)):
+        if side and not (side.engine or is_answer(side.name) or is_safe_from_data(side.name)):
             words += [flag, side.name]
     return shlex.join([*words, *(word for path in dump.libraries for word in ("--library", path))])

@@ -6,6 +6,7 @@ from typing import Any
 
 from fakelowp.dumps.folders import appearing_whole, dump_root, unique_name
 from fakelowp.dumps.record import Dump, Side
+from fakelowp.dumps.reproducer import write_reproducer
 from fakelowp.dumps.wording import replay_command
 from fakelowp.files import file_sha256
 from fakelowp.frontends.tensor_files import write_tensors
@@ -62,6 +63,7 @@ def write_dump(dump: Dump, parent: Path | None = None, name: str | None = None) 
         manifest["model_sha256"] = file_sha256(scratch / MODEL)
         if (scratch / WEIGHTS).exists():
             manifest["weights_sha256"] = file_sha256(scratch / WEIGHTS)
+        write_reproducer(dump, scratch)
         texts[MANIFEST] = to_json(manifest) + "\n"
         for file, tensors in present.items():
             write_tensors(scratch / file, tensors)

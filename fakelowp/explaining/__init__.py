@@ -39,7 +39,7 @@ def explain(
         sentence = f"The emulator gives these outputs under {base.name} as it stands."
         return Explanation(sentence, base, {f"profile={base.name}": base}, tried=1)
     matches = search.smallest()
-    patterns = [] if matches else describe(search.sample, search.runner.program(base), base.format)
+    patterns = [] if matches else describe(search.sample, search.runner.program(base), base.format, thorough)
     sentence = _matched(matches, search) if matches else _unmatched(patterns, search)
     profiles = {label(changes): applied(changes, base) for changes in matches}
     return Explanation(sentence, base, profiles, patterns, search.tried, search.complete)

@@ -17,8 +17,11 @@ _FARTHEST_SHIFT = 16
 _CONVINCING = 4  # the fewest elements that make a regularity worth naming
 
 
-def describe(runs: Sequence[Run], program: Program, format: Format) -> list[str]:
-    """One phrase for each regularity. `program` gives the right outputs; `runs[0]` is the failing case."""
+def describe(runs: Sequence[Run], program: Program, format: Format, always: bool = True) -> list[str]:
+    """One phrase for each regularity. `program` gives the right outputs; `runs[0]` is the failing case.
+
+    With `always`, it also says so of an output that shows none.
+    """
     independent = [runs[0], *(run for run in runs[1:] if not _resembles(run, runs[0]))]
     pairs = [(run.outputs, computed) for run in independent if (computed := program(run.feeds)) is not None]
     if not pairs:
@@ -35,7 +38,7 @@ def describe(runs: Sequence[Run], program: Program, format: Format) -> list[str]
             np.stack([as_float64(pair[side][name]).reshape(shape) for pair in kept]) for side in (0, 1)
         )
         with np.errstate(all="ignore"):
-            phrases += [f"{name} {phrase}" for phrase in _regularities(got, right, format)]
+            phrases += [f"{name} {phrase}" for phrase in _regularities(got, right, format, always)]
     return list(map(one_line, phrases))
 
 
@@ -49,7 +52,7 @@ def _resembles(run: Run, case: Run) -> bool:
     return 2 * sum(map(np.count_nonzero, kept)) >= sum(each.size for each in kept) > 0
 
 
-def _regularities(got: np.ndarray, right: np.ndarray, format: Format) -> Iterator[str]:
+def _regularities(got: np.ndarray, right: np.ndarray, format: Format, always: bool) -> Iterator[str]:
     """The first axis counts runs."""
     differs = ~identical(got, right)
     if not differs.any():
@@ -65,7 +68,7 @@ def _regularities(got: np.ndarray, right: np.ndarray, format: Format) -> Iterato
         found[-1] += f" (leaving aside errors of up to {_NOISE_ULPS} ULP)"
     if len(wrong) > _CONVINCING and not differs[1:].any():
         found.append(f"is right on all {len(wrong) - 1} unlike inputs, so it takes these particular values")
-    if not found:
+    if always and not found:
         others = [bool(run.any()) for run in differs[1:]]
         elsewhere = f", and on {sum(others)} of {len(others)} unlike inputs" if len(others) else ""
         scattered = f"{differs[0].sum():,} of {differs[0].size:,} scattered elements"

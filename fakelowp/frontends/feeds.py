@@ -32,9 +32,23 @@ def as_array(value: Any, what: str) -> np.ndarray:
         if narrow := getattr(ml_dtypes, str(value.dtype).removeprefix("torch."), None):
             return value.contiguous().view(getattr(torch, f"int{8 * value.itemsize}")).numpy().view(narrow)
     try:
-        return plain_array(np.asarray(value), what)
-    except (ValueError, TypeError) as error:
+        try:
+            return plain_array(np.asarray(value), what)
+        except (Error, TypeError):  # as for an array on a GPU
+            if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+                raise
+            return _from_dlpack(value, what)
+    except (ValueError, TypeError, BufferError, RuntimeError, ImportError) as error:
         raise Error(f"{what} is not an array of numbers: {error}") from None
+
+
+def _from_dlpack(value: Any, what: str) -> np.ndarray:
+    try:
+        return plain_array(np.from_dlpack(value, device="cpu"), what)
+    except (BufferError, RuntimeError, TypeError):  # NumPy lacks bf16, and older producers cannot copy
+        import torch
+
+        return as_array(torch.from_dlpack(value), what)
 
 
 def by_name(feeds: Any) -> dict[str, Any]:

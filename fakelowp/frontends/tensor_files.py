@@ -65,10 +65,10 @@ def read_tensors(path: str | os.PathLike[str]) -> Tensors:
 
 
 def _read_folder(folder: Path) -> Tensors:
-    """As in ONNX's test data, `input_N` is the input at position N, and `output_N` is not an input."""
+    """As in ONNX's test data, `input_N` is the input at position N, and `output_N` and `actual_N` are not."""
     tensors: Tensors = {}
     for path in sorted(folder.iterdir()):
-        if path.suffix.lower() not in SUFFIXES or re.match(r"output_\d+\.|\.", path.name):
+        if path.suffix.lower() not in SUFFIXES or re.match(r"(output|actual)_\d+\.|\.", path.name):
             continue
         position = re.fullmatch(r"input_(\d+)", path.stem)
         for name, array in read_tensors(path).items():

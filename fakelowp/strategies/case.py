@@ -18,6 +18,7 @@ class Blueprint:
     format: Format
     dtype: np.dtype | None
     choices: Mapping[str, Any] = field(default_factory=dict)
+    room: int = 0  # for a case at real sizes, how many elements a tensor may have
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # of each choice, simplest first
     arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
     keep_ends: bool = False  # an array that is too large loses its start, not its end

@@ -38,6 +38,9 @@ BUILDERS |= {name: _fake(name, cases.all[fake.twin]) for name, fake in FAKES.ite
 DEFAULT = (*(name for name in names_with(Trait.COMPUTES) if "." not in name), *nets.all)
 
 _EXHAUSTIVE_AT, _EXHAUSTIVE_EVERY = 10, 100
+_REAL_AT, _REAL_EVERY = 11, 5
+# The first is the default sweep's one, which must be quick.
+_FIRST_ROOM, _ROOMS = 2**16, (2**20, 2**18, 2**18, 2**18)
 _GOLDEN_RATIO = 1.618033988749895
 
 
@@ -100,16 +103,21 @@ def case_at(
 ) -> Case:
     """The case that a sweep with this seed runs as the operator's example number `index`, from 0."""
     operator = operator if operator in BUILDERS else canonical(operator)
+    room = 0
     if regime is None:  # taking turns, so that even a short sweep meets them all
         exhaustive = index % _EXHAUSTIVE_EVERY == _EXHAUSTIVE_AT and EXHAUSTIVE in regimes_of(operator)
         regime = EXHAUSTIVE if exhaustive else REGIMES[(index + 1) % len(REGIMES)]
+        nth, rest = divmod(index - _REAL_AT, _REAL_EVERY)
+        if nth >= 0 and not rest and not exhaustive:
+            room = _ROOMS[nth % len(_ROOMS)] if nth else _FIRST_ROOM
+            regime = regime if nth % 3 == 2 else "ordinary"  # a tile's fault needs no special values
     # Of Python's generator, only random() is promised to give the same numbers in every release.
     uniform = random.Random(f"{operator} {seed} {index}").random
     # Steps of the golden ratio take each regime through all sizes, with none of the long gaps of chance.
     lap, turn = divmod(index, len(REGIMES))
     spot = (random.Random(f"{operator} {seed}").random() + lap * _GOLDEN_RATIO + turn * 5 / len(REGIMES)) % 1
     return build(
-        open_blueprint(operator, format, dtype, regime),
+        replace(open_blueprint(operator, format, dtype, regime), room=room),
         lambda options: options[int(uniform() * len(options))],
         lambda sizes: sizes[int(spot * len(sizes))],
     )

@@ -17,7 +17,7 @@ from fakelowp.graph import Graph, Node, Tensors, TensorType
 from fakelowp.profiles.formats import BF16, FP16
 from fakelowp.records import Registry
 from fakelowp.strategies.case import Blueprint, Case
-from fakelowp.strategies.sizes import LONGEST, likely_sizes
+from fakelowp.strategies.sizes import LONGEST, likely_sizes, real_shapes
 from fakelowp.strategies.values import EXHAUSTIVE, FOR_LONG_SUMS, PATTERNS, Shape, Use, draw_values
 
 Option = TypeVar("Option")
@@ -57,7 +57,7 @@ class Sketch:
         self.floats: list[Drawn] = []  # the inputs and results that later nodes may read again
         self.exposed: list[str] = []  # outputs of the graph, although a node reads them
         self.pinned = ""  # the arithmetic of every node, as for a fake operator
-        self.format = blueprint.format
+        self.format, self.room = blueprint.format, blueprint.room
         self.regime = self.pick("regime", regimes)
         self._seed = self._decide("seed", range(2**32), range(2**32))
         self._weights = self.pick("weights", ("inputs", "constants", "constants", "mixed"))
@@ -88,9 +88,19 @@ class Sketch:
         self, label: str, least: int = 1, most: int = LONGEST, beside: int = 1, main: bool = False
     ) -> int:
         """The length of an axis in a tensor that has `beside` elements for each step along it."""
-        most = max(min(most, MOST_ELEMENTS // max(beside, 1)), least, 1)
+        most = max(min(most, max(self.room, MOST_ELEMENTS) // max(beside, 1)), least, 1)
         axis = "any" if not main else "long" if self.regime in FOR_LONG_SUMS else "main"
-        return self._decide(label, range(least, most + 1), likely_sizes(least, most, axis), main)
+        likely = likely_sizes(least, most, axis)
+        if self.room:
+            distinct = sorted(set(likely))
+            likely = tuple(distinct[len(distinct) // 2 :])
+        return self._decide(label, range(least, most + 1), likely, main)
+
+    def real_size(self, label: str, sizes: Sequence[int], beside: int = 1) -> int:
+        """One of the sizes that models have, as far as there is room for `beside` elements at each step."""
+        most = max(self.room // max(beside, 1), 1)
+        fitting = [size for size in sizes if size <= most] or [most]
+        return self._decide(label, range(1, max(fitting) + 1), fitting)
 
     def sizes(self, **most: int) -> list[int]:
         """The lengths of several short axes."""
@@ -106,6 +116,10 @@ class Sketch:
         axes = range(-rank, 0)
         if not rank:
             return ()
+        if self.room:  # an operator that limits its axes is costly, so it gets less
+            limits = (self.room, self.room) if most == LONGEST else (self.room // 4, 4 * most)
+            model = enumerate(self.pick("real shape", real_shapes(rank, *limits)), -rank)
+            return tuple(self._decide(f"size {axis}", range(1, size + 1), (size,)) for axis, size in model)
         longest = self.pick("main axis", (-1, *axes[::-1])) if main is None else axes[main]
         sizes: dict[int, int] = {}
         for axis in (longest, *(axis for axis in reversed(axes) if axis != longest)):
@@ -272,10 +286,13 @@ class Layer:
     most: int = LONGEST
     positive: bool = False  # whether it is undefined below zero
     unary: bool = False  # whether one run can try every input
+    scales: bool = False  # whether it keeps its cost down at real sizes, and so needs no `most` there
 
     def __call__(self, s: Sketch) -> Drawn:
         positive = self.positive and s.regime != EXHAUSTIVE and not s.rarely("negative inputs", 4)
-        shape = s.shape(self.ranks, self.main, slice(*self.empty), self.most)
+        shape = s.shape(
+            self.ranks, self.main, slice(*self.empty), LONGEST if s.room and self.scales else self.most
+        )
         return self.apply(s, s.data("x", shape, positive))
 
 

@@ -15,6 +15,7 @@ from fakelowp.checking import baseline_for, choose_criterion
 from fakelowp.checking.defaults import with_flags_of
 from fakelowp.checking.programs import profile_of
 from fakelowp.comparison import Criterion
+from fakelowp.comparison.criteria import CLAIMS
 from fakelowp.errors import Error
 from fakelowp.files import user_path
 from fakelowp.profiles import Format, Profile, load_profile, profile_from_toml
@@ -75,8 +76,8 @@ def load_bench(pair: Pair) -> Bench:
     against = _backend(pair.against, pair) if pair.against else baseline_for(backend)
     backend, against = with_flags_of(against, backend), with_flags_of(backend, against)
     kind, _, argument = pair.criterion.partition(":")
-    shipped = _shipped(argument.strip(), pair) if kind.strip().lower() == "bound" else None
-    given = Criterion("bound", profile=shipped) if shipped else pair.criterion or None
+    shipped = _shipped(argument.strip(), pair) if (kind := kind.strip().lower()) in CLAIMS else None
+    given = Criterion(kind, profile=shipped) if shipped else pair.criterion or None
     criterion = choose_criterion(given, backend, against)
     sides = (backend, against)
     for side in sides:
@@ -90,14 +91,17 @@ def load_bench(pair: Pair) -> Bench:
     if dtype is None and is_real:
         preferred = [name for side in sides if (name := abilities_of(side).preferred_format)]
         dtype = float_dtype(preferred[0]) if preferred else FP16.dtype
-    elif dtype is None and criterion.kind == "bound" and formats:  # which judges by the graph's type
+    elif dtype is None and criterion.kind in CLAIMS and formats:  # which judges by the graph's type
         dtype = formats[0].dtype or FP32.dtype
     if dtype is not None:
         formats.append(format_of(dtype) or FP32)
     narrowest = min(formats, key=lambda format: format.exponent_bits + format.mantissa_bits, default=FP16)
 
+    # Results and known failures that were stored when `bound` alone was the default keep their names.
+    plain = str(criterion).replace("+noise", "")
+    is_default = plain == str(choose_criterion(None, backend, against)).replace("+noise", "")
     remarks = [
-        *([str(criterion)] if criterion != choose_criterion(None, backend, against) else []),
+        *([] if is_default else [str(criterion)]),
         *([f"{format_of(dtype)} graphs"] if pair.dtype and dtype is not None else []),
         *(["gradients"] if pair.gradients else []),
     ]
@@ -111,7 +115,7 @@ def _profile_file(text: str) -> str:
     if not head.lower().endswith(".toml"):
         return ""
     name, _, rest = head.partition(":")
-    return rest.strip() if name.strip().lower() in (*PROFILE_BACKENDS, "bound") else head
+    return rest.strip() if name.strip().lower() in (*PROFILE_BACKENDS, *CLAIMS) else head
 
 
 def _shipped(text: str, pair: Pair) -> Profile | None:

@@ -150,7 +150,7 @@ def _pairs(settings: Mapping[str, Any]) -> list[Pair]:
 
 def _for_custom_kernels(pair: Pair) -> Pair:
     """Such a kernel has an arithmetic of its own, which no profile describes."""
-    return replace(pair, against=pair.against or "exact", criterion=pair.criterion or "bound")
+    return replace(pair, against=pair.against or "exact", criterion=pair.criterion or "bound+noise")
 
 
 def _with_profile(backend: str, profile: str) -> str:

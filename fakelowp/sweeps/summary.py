@@ -1,20 +1,41 @@
 """Results as the reports show them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from fakelowp.sweeps.records import FIXED, INCONCLUSIVE, PASS, STATUSES, UNSUPPORTED, Cause, Night, Tally
+from fakelowp.sweeps.records import (
+    FIXED,
+    INCONCLUSIVE,
+    PASS,
+    UNSUPPORTED,
+    Cause,
+    Night,
+    Tally,
+    summed,
+)
 from fakelowp.sweeps.shelf import Shelf
 from fakelowp.sweeps.store import Store
-from fakelowp.sweeps.triage import grouped
+from fakelowp.sweeps.triage import faults, grouped, severity
 
 
 @dataclass(frozen=True)
 class Failure:
     cause: Cause
     dump: Path | None
+    culprits: Sequence[str]  # the cause's own, and those of the others that are the same fault
+
+    @classmethod
+    def of(cls, causes: Sequence[Cause], dump: Path | None) -> "Failure":
+        """The first of the causes stands for them all."""
+        signs = list(dict.fromkeys(sign for cause in causes for sign in cause.signs))
+        if causes[0].is_explained:  # the setting that explains the most
+            signs.sort(key=lambda sign: -sum(sign in cause.signs for cause in causes))
+        found_in = reduce(summed, (cause.found_in for cause in causes))
+        culprits = list(dict.fromkeys(cause.culprit for cause in causes))
+        return cls(replace(causes[0], signs=signs, found_in=found_in), dump, culprits)
 
     @property
     def is_alarm(self) -> bool:
@@ -27,6 +48,8 @@ class Failure:
             "dump": self.dump,
             "backends": cause.pair,
             "culprit": cause.culprit,
+            "culprits": self.culprits,
+            "severity": severity(cause),
             "verdict": cause.verdict,
             "cause": cause.signs,
             "status": cause.status,
@@ -142,9 +165,5 @@ def summarise_folder(store: Store) -> Summary | None:
 
 
 def _failures(store: Store, causes: Sequence[Cause]) -> list[Failure]:
-    """The news comes first."""
     shelf = Shelf(store)
-    ranks = {status: rank for rank, status in enumerate(STATUSES)}
-    return [
-        Failure(cause, shelf.path(cause)) for cause in sorted(causes, key=lambda each: ranks[each.status])
-    ]
+    return [Failure.of(group, shelf.path(group[0])) for group in faults(causes)]

@@ -6,16 +6,16 @@ from fakelowp.checking import Result, Verdict
 from fakelowp.comparison.tensor import TensorComparison
 from fakelowp.sweeps.complaints import complaint, released_complaint
 
-LARGE_ERROR, LAST_BITS = "large error", "last bits"
 # The gravest symptom among a case's outputs is the one that names it.
 _BY_GRAVITY = (
     "wrong shape or type",
-    LARGE_ERROR,
-    LAST_BITS,
+    "large error",
+    "last bits",
     "NaN or infinity",
     "subnormals",
     "sign of zero",
 )
+WRONG_SHAPE, LARGE_ERROR, LAST_BITS, NOT_FINITE = _BY_GRAVITY[:4]
 _LAST_BITS = 3
 
 

@@ -2,11 +2,13 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from fakelowp.checking import Result, Verdict, examine, localise, make_dump
 from fakelowp.checking.replaying import reproduced
@@ -82,7 +84,7 @@ class ExampleSearch:
         for index in self.indices:
             case = examples.draw(self.seed, index)
             finding = examples.examine(case)
-            tally += _tally(case, finding)
+            tally += tally_of(finding, case.tensors.values(), case.regime)
             if finding and finding.failed:
                 lead = self._lead(case, index, finding)
                 key = lead.culprit, lead.signs[0]
@@ -114,14 +116,13 @@ class ExampleSearch:
         )
 
 
-def _tally(case: Case, finding: Result | None) -> Tally:
+def tally_of(finding: Result | None, tensors: Iterable[np.ndarray], regime: str) -> Tally:
     if finding is None:
         return Tally({UNSUPPORTED: 1}, refusal="the operator declined every case that was drawn")
     verdicts, comparison = {str(finding.verdict): 1}, finding.comparison
     if comparison is None:
         return Tally(verdicts, refusal=finding.headline if finding.verdict == Verdict.UNSUPPORTED else "")
-    shapes = [array.shape for array in case.tensors.values()]
-    tally = Tally(verdicts, {case.regime: 1}, {size_class(shapes): 1})
+    tally = Tally(verdicts, {regime: 1}, {size_class([array.shape for array in tensors]): 1})
     if finding.ok and not comparison.size:
         return tally
     if comparison.criterion.kind == "exact" and not finding.failed:

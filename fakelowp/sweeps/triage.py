@@ -3,7 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fakelowp.sweeps.records import FIXED, FLAKY, NEW, STILL_FAILING, Cause, summed
+from fakelowp.checking import Verdict
+from fakelowp.sweeps.records import FIXED, FLAKY, NEW, STATUSES, STILL_FAILING, Cause, summed
+from fakelowp.sweeps.symptoms import LARGE_ERROR, LAST_BITS, NOT_FINITE, WRONG_SHAPE
+
+CRASH, GROSS_ERROR, NAN_POLICY, _ = SEVERITIES = ("crash", "gross error", "NaN policy", LAST_BITS)
 
 
 def same_cause(first: Cause, second: Cause) -> bool:
@@ -45,3 +49,46 @@ def grouped(causes: Iterable[Cause]) -> list[Cause]:
             cause = joined(cause, group)
         groups.append(cause)
     return sorted(groups, key=lambda cause: (cause.pair, cause.culprit, cause.signs))
+
+
+def severity(cause: Cause) -> str:
+    """That of its gravest sign. A fault that a setting explains is one of arithmetic."""
+    if cause.verdict != Verdict.WRONG_ANSWER:
+        return CRASH
+    if cause.is_explained:
+        return NAN_POLICY if "overflow" in cause.signs[0] or "maximum" in cause.signs[0] else LAST_BITS
+    if not {WRONG_SHAPE, LARGE_ERROR}.isdisjoint(cause.signs):
+        return GROSS_ERROR
+    return NAN_POLICY if NOT_FINITE in cause.signs else LAST_BITS
+
+
+def faults(causes: Iterable[Cause]) -> list[list[Cause]]:
+    """Joins the causes that one fault would give in several operators or on several kinds of values.
+
+    The gravest fault comes first, and within one, the cause with the best example.
+    """
+    found: list[list[Cause]] = []
+    for cause in causes:
+        related = [group for group in found if any(_one_fault(cause, each) for each in group)]
+        found = [group for group in found if group not in related]
+        found.append(sorted([cause, *(each for group in related for each in group)], key=_rank))
+    return sorted(found, key=lambda group: (*_rank(group[0])[:3], group[0].pair, group[0].culprit))
+
+
+def _rank(cause: Cause) -> tuple[object, ...]:
+    gravity = SEVERITIES.index(severity(cause))
+    return cause.status == FIXED, gravity, STATUSES.index(cause.status), _merit(cause)
+
+
+def _one_fault(first: Cause, second: Cause) -> bool:
+    if (first.pair, first.status, first.known) != (second.pair, second.status, second.known):
+        return False
+    shares_a_sign = not set(first.signs).isdisjoint(second.signs)
+    if Verdict.WRONG_ANSWER not in (first.verdict, second.verdict):
+        # A signal or a time-out alone does not tell one fault from another.
+        return shares_a_sign and first.verdict not in (Verdict.CRASH, Verdict.HANG)
+    if first.is_explained or second.is_explained:
+        return shares_a_sign
+    # Logic that is wrong on ordinary values is also wrong on special ones.
+    is_gross = LARGE_ERROR in (*first.signs, *second.signs)
+    return is_gross and (first.culprit, first.verdict) == (second.culprit, second.verdict)

@@ -24,7 +24,7 @@ def test_the_comparison_passes_forward_and_backward(capsys):
     real_backend("torch"), real_backend("mxnet")
     assert runpy.run_path(str(EXAMPLES / "torch_vs_mxnet.py"))["main"](["--small"]) == 0
     report = capsys.readouterr().out
-    assert report.count(": Pass (torch against mxnet, criterion bound)") == 5
+    assert report.count(": Pass (torch against mxnet, criterion bound+noise)") == 5
     assert report.count("x.grad: largest difference") == report.count("weight.grad: largest difference") == 5
     assert "running_var: largest difference" in report
 

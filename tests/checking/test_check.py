@@ -49,7 +49,7 @@ def test_a_dump_that_cannot_be_written_does_not_hide_the_mismatch(tmp_path, monk
     [
         ("emulator:h100", "reference:h100", "exact"),
         ("reference:glow", "emulator:glow", "exact"),
-        (Device(), "exact", "bound"),
+        (Device(), "exact", "bound+noise"),
     ],
 )
 def test_defaults(backend, against, criterion):
@@ -188,7 +188,7 @@ def test_a_bound_that_is_too_wide_is_not_a_pass(dump_dir):
 
 
 def test_a_narrow_profile_on_a_wide_graph_is_told_which_bound_to_use():
-    assert "bound:nnpi" in examine(*matmul(), "emulator:nnpi", "exact").report()
+    assert "bound+noise:nnpi" in examine(*matmul(), "emulator:nnpi", "exact").report()
     assert examine(*matmul(), "emulator:nnpi", "exact", "bound:nnpi").ok
 
 

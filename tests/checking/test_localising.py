@@ -68,14 +68,16 @@ def test_a_bound_too_wide_for_a_model_is_applied_node_by_node():
 
 def test_node_by_node_finds_what_the_wide_bound_hides():
     sloppy = Device("reference:fp16")
-    assert not examine(*deep(), sloppy, "exact").failed
-    assert "first diverge at MatMul 'layer0'" in str(mismatch(*deep(), sloppy))
+    assert not examine(*deep(), sloppy, "exact", "bound").failed
+    for criterion in ("bound", None):
+        assert "first diverge at MatMul 'layer0'" in str(mismatch(*deep(), sloppy, "exact", criterion))
 
 
 def test_node_by_node_is_no_pass_if_exposing_changed_the_result():
     def differ_when_fused(outputs, graph):
         return outputs if len(graph.outputs) > 1 else {"x8": outputs["x8"] * np.float16(1.5)}
 
-    finding = localise(examine(*deep(), Device("reference:fp16-acc32", differ_when_fused), "exact"))
+    finding = localise(examine(*deep(), Device("reference:fp16-acc32", differ_when_fused), "exact", "bound"))
     assert finding.verdict is Verdict.INCONCLUSIVE
     assert "Exposing the intermediates changed" in finding.report()
+    assert examine(*deep(), Device("reference:fp16-acc32", differ_when_fused), "exact").failed  # by noise

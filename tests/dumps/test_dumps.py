@@ -51,7 +51,7 @@ def test_a_dump_holds_all_that_describes_the_failure():
     assert (dump.seed, dump.backend.name, str(dump.criterion)) == (7, FLUSHING, "ulp:2")
     assert dump.backend.profile == load_profile("nnpi,subnormals=flush")
     assert {"fakelowp", "python", "numpy", "onnx", "llvmlite"} <= dump.versions.keys()
-    assert finding.report() in dump.summary
+    assert set(finding.report().splitlines()) <= set(dump.summary.splitlines())
     assert f"fakelowp replay {folder}" in dump.summary
 
 

@@ -13,18 +13,12 @@ from iree.compiler.extras import onnx_importer
 from iree.compiler.passmanager import PassManager
 
 from fakelowp.backends.compilers.base import Compiler, Executable
+from fakelowp.backends.reproduce import IREE_FLAGS
 from fakelowp.backends.workers import signal_name
 from fakelowp.errors import CompileFailure, Crash, Unsupported
 from fakelowp.graph import Graph
 from fakelowp.graph.export import split_weights
 
-_FLAGS = (
-    "--iree-hal-target-device=local",
-    "--iree-hal-local-target-device-backends=llvm-cpu",
-    "--iree-llvmcpu-target-cpu=host",
-    "--iree-input-demote-f64-to-f32=false",  # by default it would not run the declared types
-    "--mlir-disable-threading",
-)
 _FIRST_PASS = "builtin.module(func.func(convert-torch-onnx-to-torch))"
 
 
@@ -56,7 +50,7 @@ class Iree(Compiler):
         ]
         source = _imported(model).get_asm(binary=True)
         try:
-            binary = compiler.compile_str(source, input_type="onnx", extra_args=_FLAGS)
+            binary = compiler.compile_str(source, input_type="onnx", extra_args=IREE_FLAGS)
         except compiler.CompilerToolError as error:
             if killed := re.search(r"^Error code: -(\d+)$", str(error), re.MULTILINE):
                 raise Crash(

@@ -1,4 +1,4 @@
-"""PyTorch in eager mode: one call, or a few, for each node."""
+"""PyTorch: one call, or a few, for each node, in eager mode or through torch.compile."""
 
 import re
 from collections.abc import Mapping
@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensorMode
 
 from fakelowp.backends.protocol import Program
+from fakelowp.backends.pytorch.calls import CallRecorder
 from fakelowp.backends.pytorch.layers import LAYERS
 from fakelowp.backends.pytorch.moves import MOVES
 from fakelowp.backends.pytorch.pointwise import POINTWISE
 from fakelowp.backends.pytorch.precision import TorchSettings
 from fakelowp.backends.pytorch.tensors import to_array, to_tensor
+from fakelowp.backends.reproduce import torch_function
 from fakelowp.backends.runtime import Runtime, Shortcuts, declared_feeds, differentiable
-from fakelowp.errors import BackendFailure, Error, Unsupported
+from fakelowp.errors import BackendFailure, CompileFailure, Error, Unsupported, unknown
 from fakelowp.graph import Graph, Node, Tensors
+from fakelowp.records import Role
 
 # Each takes ONNX's inputs by position and its attributes by name.
 _OPERATORS = POINTWISE | LAYERS | MOVES
@@ -36,8 +40,12 @@ class Torch(Runtime):
         bf16_products: str = "false",
         reduced_reduction: str = "false",
         fp16_accumulation: str = "false",
+        compile: str = "",
     ) -> None:
         super().__init__("torch")
+        self._compiler = compile.lower()
+        if compile and self._compiler not in (compilers := torch.compiler.list_backends(())):
+            raise unknown("torch.compile backend", compile, compilers)
         shortcuts = Shortcuts.parse(
             tf32=tf32,
             bf16_products=bf16_products,
@@ -53,7 +61,15 @@ class Torch(Runtime):
         versions = {"torch": str(torch.__version__), "device": str(self._device)}
         if self._device.type == "cuda":
             versions["gpu"] = torch.cuda.get_device_name(self._device)
-        self._declare(versions | self._precision.record(), gradients=self.gradients)
+        if compile:
+            versions["compile"] = self._compiler
+        self._declare(versions | self._precision.record(), gradients=None if compile else self.gradients)
+
+    def _try(self, graph: Graph) -> None:
+        """In eager mode, which refuses the same and takes no time to compile."""
+        types: Any = graph.inputs
+        ones = {name: np.ones(type.shape, type.dtype) for name, type in types.items()}
+        self._forward(graph, self._tensors({**ones, **graph.constants}))
 
     def _knows(self, node: Node, graph: Graph) -> bool:
         if node.domain or node.op not in _OPERATORS:
@@ -66,14 +82,40 @@ class Torch(Runtime):
 
     def compile(self, graph: Graph) -> Program:
         self._require_known(graph)
-        constants = self._tensors(graph.constants)
+        constants, compiled = self._tensors(graph.constants), dict[str, Any]()
+
+        def run_compiled(feeds: Mapping[str, np.ndarray]) -> Tensors:
+            tensors = self._tensors(declared_feeds(graph, feeds)) | constants
+            with torch.no_grad(), self._precision.applied(self._device):
+                program, given = self.recorded(graph, tensors), [*tensors.values()]
+                if (key := repr(program)) not in compiled:  # the calls may depend on an input's values
+                    compiled.clear()
+                    with self._failing_as(CompileFailure):
+                        compiled[key] = torch_function(program, str(self._device), self._compiler, given)
+                        compiled[key](*given)
+                with self._failing_as(BackendFailure):
+                    return dict(zip(graph.outputs, map(to_array, compiled[key](*given)), strict=True))
 
         def run(feeds: Mapping[str, np.ndarray]) -> Tensors:
             with torch.no_grad(), self._precision.applied(self._device):
                 outputs = self._forward(graph, constants | self._tensors(declared_feeds(graph, feeds)))
             return {name: to_array(outputs[name]) for name in graph.outputs}
 
-        return run
+        return run_compiled if self._compiler else run
+
+    def recorded(self, graph: Graph, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        with CallRecorder([*tensors.values()]) as recorder:
+            outputs = self._forward(graph, dict(tensors))
+        return recorder.program([outputs[name] for name in graph.outputs])
+
+    def calls_for(self, graph: Graph, arrays: Tensors, pretend: bool) -> dict[str, Any]:
+        """With `pretend` no kernel runs on float data, since one has crashed."""
+        tensors, mode = self._tensors(arrays), FakeTensorMode(allow_non_fake_inputs=True)
+        data = {name for node in graph.nodes for name in node.inputs_as(Role.DATA)[:1]} if pretend else ()
+        with torch.no_grad():
+            return self.recorded(
+                graph, {name: mode.from_tensor(x) if name in data else x for name, x in tensors.items()}
+            )
 
     def gradients(self, graph: Graph, feeds: Tensors, output_gradients: Tensors) -> Tensors:
         self._require_known(graph)

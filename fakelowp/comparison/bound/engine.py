@@ -35,25 +35,31 @@ _COPY = Node("", (), ())
 _FOLDING = Profile("folding", rewrites=("fold_batch_norm", "fold_scale_and_shift", "matmul_add_to_gemm"))
 
 
-def enclose(
-    graph: Graph, feeds: Mapping[str, Array], observed: Mapping[str, Array], claimed: Profile | Format | None
-) -> tuple[dict[str, Value], Mapping[str, Array]]:
-    """The values that each output may have, even if nodes are folded into weights, and its exact ones."""
+def forms_of(graph: Graph, feeds: Mapping[str, Array], claimed: Profile | Format | None) -> list[Graph]:
+    """The graph as it is written, and then with nodes folded into weights, if any can be."""
     for node in nested(graph.nodes):
         if node.is_custom or node.has(Trait.PREPARES):
-            raise Unsupported(f"the bound criterion cannot work out the error of {node}")
+            raise Unsupported(f"the error of {node} cannot be worked out")
     graph = (rewrite(graph, claimed) if isinstance(claimed, Profile) else graph).bound_to(feeds)
-    written = IntervalEngine(graph, feeds, observed, claimed)
-    found = written.outputs()
     if (folded := rewrite(graph, _FOLDING)) is graph:
-        return found, written.exact
+        return [graph]
     # The new weights may be computed in the graph's own type.
     own = set(graph.nodes)
     nodes = tuple(node if node in own else replace(node, pinned="") for node in folded.nodes)
-    others = IntervalEngine(replace(folded, nodes=nodes), feeds, observed, claimed).outputs()
-    return {
-        name: either(found[name], others[name], written.stored(name).largest) for name in found
-    }, written.exact
+    return [graph, replace(folded, nodes=nodes)]
+
+
+def enclose(
+    graph: Graph, feeds: Mapping[str, Array], observed: Mapping[str, Array], claimed: Profile | Format | None
+) -> tuple[dict[str, Value], Mapping[str, Array]]:
+    """The values that each output may have, in either form of the graph, and its exact ones."""
+    graph, *folded = forms_of(graph, feeds, claimed)
+    written = IntervalEngine(graph, feeds, observed, claimed)
+    found = written.outputs()
+    for form in folded:
+        others = IntervalEngine(form, feeds, observed, claimed).outputs()
+        found = {name: either(found[name], others[name], written.stored(name).largest) for name in found}
+    return found, written.exact
 
 
 def planning_profile(claimed: Profile | Format | None) -> Profile:
@@ -172,7 +178,7 @@ class IntervalEngine(Engine[Any]):
             return [self._cast(step, inputs[0])]
         if step.regions or step.computes:
             has_rule = step.operator.name in rule.all
-            results = _by_rule(step, claim, inputs) if has_rule else self._by_body(step, inputs)
+            results = by_rule(step, claim, inputs) if has_rule else self._by_body(step, inputs)
             if results and step.arithmetic.table:
                 results = [hull(as_interval(results[0]), table_range(step.arithmetic.table, inputs[0]))]
         else:
@@ -213,7 +219,7 @@ class IntervalEngine(Engine[Any]):
         )
 
 
-def _by_rule(step: Step, claim: Claim, given: list[Value | None]) -> Sequence[Value] | None:
+def by_rule(step: Step, claim: Claim, given: list[Value | None]) -> Sequence[Value] | None:
     """None if an index is uncertain."""
     inputs, arrays = [*given], step.node.positions_of(*UNROUNDED)
     for at, (value, slot) in enumerate(zip(given, step.inputs, strict=True)):

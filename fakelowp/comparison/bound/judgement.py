@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
-from fakelowp.backends.builtin import Emulator
+from fakelowp.backends.builtin import Emulator, Exact
 from fakelowp.comparison.bound.engine import enclose
 from fakelowp.comparison.bound.intervals import MINUS_INFINITY, PLUS_INFINITY, WIDEST, Array, Interval
 from fakelowp.comparison.bound.values import Value, as_interval
@@ -33,6 +33,8 @@ class Judgement:
     undecided: Array  # it is allowed, but not shown to be right
     far: Array  # it is undecided, and far from the exact value or not finite
     margins: tuple[float, float]  # the largest error that would pass: absolute, and relative
+    excess: str = ""  # how the error exceeds the likely one, and where
+    is_likely: bool = False  # whether the ends are those of the likely error, and not of the bound
 
     @property
     def meaningful(self) -> bool:
@@ -67,33 +69,47 @@ def judge(
     An output that later nodes read is their input as it was observed, which judges node by node.
     """
     claimed = load_profile(profile) if isinstance(profile, str) else profile
-    allowed, exact = enclose(graph, feeds, outputs, claimed)
-    graph = graph.bound_to(feeds)
-    converted = claimed.format if isinstance(claimed, Profile) else claimed
-    converted = None if isinstance(claimed, Profile) and is_mixed(graph) else converted
-    coarsest = converted or min(float_formats(graph), key=lambda each: each.mantissa_bits, default=FP32)
+    return Yardstick(graph, feeds, claimed).within_bound(outputs)
 
-    @cache
-    def plain_run() -> Mapping[str, Array]:
-        if coarsest == FP64:
-            return exact
-        plain = claimed if isinstance(claimed, Profile) else load_builtin(f"fp16-acc32,format={coarsest}")
-        return Emulator(plain).compile(graph)(feeds)
 
-    def plain(name: str) -> Array:
-        return plain_run()[name].astype(np.float64)
+class Yardstick:
+    """How near an answer must be to count as right, for one case and one claim."""
 
-    return {
-        name: _judged(
-            allowed[name],
-            outputs[name],
-            exact[name].astype(np.float64),
-            partial(plain, name),
-            _grain(format_of(outputs[name].dtype), converted, coarsest),
-        )
-        for name in graph.outputs
-        if name in outputs
-    }
+    def __init__(self, graph: Graph, feeds: Mapping[str, Array], claimed: Profile | Format | None) -> None:
+        self.graph, self.feeds, self.claimed = graph.bound_to(feeds), feeds, claimed
+        converted = claimed.format if isinstance(claimed, Profile) else claimed
+        self.converted = None if isinstance(claimed, Profile) and is_mixed(self.graph) else converted
+        formats = float_formats(self.graph)
+        self.coarsest = self.converted or min(formats, key=lambda each: each.mantissa_bits, default=FP32)
+
+    @cached_property
+    def plain_run(self) -> Mapping[str, Array]:
+        if self.coarsest == FP64:
+            return Exact().compile(self.graph)(self.feeds)
+        plain = self.claimed
+        if not isinstance(plain, Profile):
+            plain = load_builtin(f"fp16-acc32,format={self.coarsest}{',cast=all' * bool(plain)}")
+        return Emulator(plain).compile(self.graph)(self.feeds)
+
+    def within_bound(self, outputs: Mapping[str, Array]) -> dict[str, Judgement]:
+        allowed, exact = enclose(self.graph, self.feeds, outputs, self.claimed)
+        return {
+            name: _judged(
+                allowed[name],
+                outputs[name],
+                exact[name].astype(np.float64),
+                partial(self._plain, name),
+                self.grain(outputs[name]),
+            )
+            for name in self.graph.outputs
+            if name in outputs
+        }
+
+    def _plain(self, name: str) -> Array:
+        return self.plain_run[name].astype(np.float64)
+
+    def grain(self, output: Array) -> _Grain:
+        return _grain(format_of(output.dtype), self.converted, self.coarsest)
 
 
 def _grain(own: Format | None, converted: Format | None, coarsest: Format) -> _Grain:
@@ -147,7 +163,7 @@ def _nearness(
     exact = exact if exact.shape == x.shape else np.full(x.shape, np.nan)  # a shape may depend on rounding
     target, lower, upper = in_range(exact), in_range(x.lower), in_range(x.upper)
     sizes = np.where(np.abs(exact) < grain.largest, np.abs(exact), np.where(x.empty, 0, in_range(x.least)))
-    sizes = np.maximum(sizes, _typical(sizes)) if grain.unit else np.zeros(x.shape)  # an index has no size
+    sizes = np.maximum(sizes, typical(sizes)) if grain.unit else np.zeros(x.shape)  # an index has no size
     slight = np.fmax(grain.tolerance * sizes, grain.cancellation * x.scale)
     slight = np.minimum(slight, grain.tolerance * grain.largest)
     near = 4 * grain.unit * sizes + 2 * grain.smallest
@@ -167,13 +183,15 @@ def _nearness(
     return narrow, settled | (error <= near), settled | (error <= tolerable), margins
 
 
-def _typical(sizes: Array) -> Array:
+def typical(sizes: Array, shortest: int = 2) -> Array:
     """The size of an element's neighbours: the least, over the axes, of the median that is not zero.
 
-    The least, so that neither large rows nor large columns excuse small ones.
+    The least, so that neither large rows nor large columns excuse small ones. Short axes may be left out.
     """
     medians = []
-    for axis in np.flatnonzero(np.greater(sizes.shape, 1)).tolist() if sizes.size else ():
+    for axis in (
+        np.flatnonzero(np.greater_equal(sizes.shape, max(shortest, 2))).tolist() if sizes.size else ()
+    ):
         zeros = np.count_nonzero(sizes == 0, axis, keepdims=True)
         median = np.take_along_axis(np.sort(sizes, axis), (zeros + sizes.shape[axis] - 1) // 2, axis)
         medians.append(np.where(median > 0, median, np.nan))

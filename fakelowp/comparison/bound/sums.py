@@ -26,6 +26,8 @@ from fakelowp.float_flags import blas_matmul
 # Sums the products of two arrays' elements in some pattern, as numpy.matmul does.
 Contraction = Callable[[Array, Array], Array]
 
+TILE = 2**16  # elements, of which the bound holds some fifty float64 copies at once
+
 
 @dataclass(frozen=True)
 class Terms:
@@ -207,6 +209,14 @@ def summed(claim: Claim, terms: Terms) -> Interval:
 
 def dot(claim: Claim, a: Interval, b: Interval, sparse: bool = False) -> Interval:
     return summed(claim, terms_of(claim, a, b, blas_matmul, sparse))
+
+
+def tiled(claim: Claim, part: Callable[[slice], Interval], size: int, most: int, axis: int) -> Interval:
+    """Joins parts of at most `most` along an axis. A scaled format's groups may not be cut."""
+    if size <= (most := max(most, 1)) or claim.arithmetic.scalings:
+        return part(slice(None))
+    parts = [part(slice(first, first + most)).fields for first in range(0, size, most)]
+    return Interval(*(np.concatenate(each, axis) for each in zip(*parts, strict=True)))
 
 
 def plain(claim: Claim) -> Claim:

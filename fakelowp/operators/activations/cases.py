@@ -25,7 +25,7 @@ def _softmax(op: str, s: Sketch, x: Drawn) -> Drawn:
 cases.update(
     {
         **{op: unary(op) for op in ("Relu", "Sigmoid", "HardSwish", "Softplus", "Softsign", "Mish")},
-        "LeakyRelu": unary("LeakyRelu", alpha=(None, 0.5, 0.1, 0.0, -1.7)),
+        "LeakyRelu": unary("LeakyRelu", alpha=(None, 0.5, 0.1, 0.0, -1.7, 2.5)),
         "Elu": unary("Elu", alpha=(None, 0.5, 1.3)),
         **{op: unary(op, alpha=(None, 0.5, 1.3)) for op in ("Celu", "ThresholdedRelu")},
         "Selu": unary("Selu", alpha=(None, None, 1.3), gamma=(None, None, 0.7)),

@@ -33,6 +33,15 @@ def binary(op: str, s: Sketch, x: Drawn) -> Drawn:
     shape = broadcast_shape(s, "b", x.shape)
     if x.shape[-1:] == (1,) and s.rarely("both are broadcast"):
         shape = (*shape[:-1], s.size("columns", beside=x.size))
+    elif not (s.room or s.in_net) and x.rank < 5 and s.rarely("b is larger", 8):
+        shape = (
+            2,
+            *(
+                3 if size == 1 else own
+                for size, own in zip(x.shape[x.rank - len(shape) :], shape, strict=True)
+            ),
+        )
+        shape = (2, *[1] * (x.rank + 1 - len(shape)), *shape[1:])
     pair = [x, s.operand("b", shape)]
     return s.add(op, pair[::-1] if s.rarely("swapped", 3) else pair, np.broadcast_shapes(x.shape, shape))
 
@@ -46,7 +55,9 @@ def _variadic(op: str, s: Sketch, x: Drawn) -> Drawn:
 
 
 def _pow(s: Sketch, x: Drawn) -> Drawn:
-    exponent = s.pick("exponent", (2.0, 2.0, 3.0, 0.5, -1.0, -0.5, 0.0, 1.0, 1.7, None, None, None))
+    exponent = s.pick(
+        "exponent", (2.0, 2.0, 3.0, 0.5, -1.0, -0.5, 0.0, 1.0, 1.7, 4.0, -2.0, None, None, None)
+    )
     if exponent is None:
         return s.add("Pow", [x, s.parameter("b", broadcast_shape(s, "b", x.shape))], x.shape)
     return s.add("Pow", [x, s.weight("exponent", np.asarray(exponent, s.dtype))], x.shape)

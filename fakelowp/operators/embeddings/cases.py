@@ -21,7 +21,7 @@ def _table(s: Sketch, bits: int, rows: int, width: int) -> np.ndarray:
 
 
 def _lengths(s: Sketch, segments: int) -> np.ndarray:
-    longest = s.size("longest segment", most=300, beside=segments * 16)
+    longest = s.size("longest segment", most=300, beside=segments * (64 if s.room else 16))
     return s.integers("lengths", (segments,), longest + 1, np.int32)
 
 
@@ -31,9 +31,11 @@ def sparse_lengths(
     """Draws whatever is not given. `shape` is the result's: segments by an even width."""
     bits = s.pick("bits", tuple(TABLE_SUFFIXES)) if bits is None else bits
     kind = kind or s.pick("kind", _KINDS)
+    if s.room and not shape:
+        shape = s.real_size("segments", (32, 128, 256), 2048), s.real_size("width", (32, 64, 128, 256), 1024)
     segments, width = shape or (s.size("segments", 0, 17), s.size("width", most=130, main=True))
     width += width % 2 * (bits == 4)
-    rows = s.size("rows", most=65)
+    rows = s.real_size("rows", (300, 1000, 4096, 70000), width) if s.room else s.size("rows", most=65)
     table = s.weight("table", _table(s, bits, rows, width))
     lengths = _lengths(s, segments)
     count = int(lengths.sum())

@@ -54,14 +54,17 @@ def _concat(s: Sketch, x: Drawn) -> Drawn:
     axis = s.axis(x)
     size = x.shape[axis] if s.rarely("equal parts") else s.size("other size", most=17)
     other = s.operand("b", _resized(x.shape, axis, size))
-    return s.add("Concat", [x, other], _resized(x.shape, axis, x.shape[axis] + size), axis=axis)
+    parts = [x, other, *[x] * s.pick("more parts", (0, 0, 0, 1, 3) if not s.in_net else (0,))]
+    return s.add("Concat", parts, _resized(x.shape, axis, sum(each.shape[axis] for each in parts)), axis=axis)
 
 
 def _slice(s: Sketch, x: Drawn) -> Drawn:
     axis = s.axis(x)
     size = x.shape[axis]
-    start, step = s.pick("start", range(min(size, 4))), s.pick("step", (1, 1, 2, 3, -1))
+    start, step = s.pick("start", range(min(size, 4))), s.pick("step", (1, 1, 2, 3, -1, -2))
     start, end = (size - 1 - start, -size - 1) if step < 0 else (start, size)
+    if step > 0 and s.rarely("from the end", 3):
+        start, end = start - size, -1 if size - start > 1 else 2**63 - 1
     bounds = {"starts": start, "ends": end, "axes": axis, "steps": step}
     shape = _resized(x.shape, axis, len(range(size)[start:end:step]))
     return s.add("Slice", [x, *(_indices(s, *bound) for bound in bounds.items())], shape)
@@ -77,9 +80,11 @@ def _split(s: Sketch, x: Drawn) -> Drawn:
 
 
 def _gather(s: Sketch, x: Drawn) -> Drawn:
-    axis, count = s.axis(x), s.size("count", most=17)
-    indices = s.weight("indices", s.integers("indices", (count,), 2 * x.shape[axis]) - x.shape[axis])
-    return s.add("Gather", [x, indices], _resized(x.shape, axis, count), axis=axis)
+    axis, count = s.axis(x), s.size("count", most=17, beside=x.size // min(x.shape) if s.room else 1)
+    shape = ((count,), (), (2, count))[s.pick("indices' rank", (0, 0, 0, 1, 2) if not s.in_net else (0,))]
+    indices = s.weight("indices", s.integers("indices", shape, 2 * x.shape[axis]) - x.shape[axis])
+    at = axis % x.rank
+    return s.add("Gather", [x, indices], (*x.shape[:at], *shape, *x.shape[at + 1 :]), axis=axis)
 
 
 def _scatter(op: str, s: Sketch) -> Drawn:
@@ -91,8 +96,8 @@ def _scatter(op: str, s: Sketch) -> Drawn:
 
 
 def _pad(s: Sketch, x: Drawn) -> Drawn:
-    axis, mode = s.axis(x), s.pick("mode", (None, None, "edge", "reflect"))
-    widths = range(min(x.shape[axis], 3) if mode == "reflect" else 3)
+    axis, mode = s.axis(x), s.pick("mode", (None, None, "edge", "reflect", "wrap"))
+    widths = range(min(x.shape[axis], 4) if mode in ("reflect", "wrap") else 4)
     before, after = s.pick("before", widths), s.pick("after", widths)
     nothing = (0,) * x.rank
     pads = _indices(s, "pads", *_resized(nothing, axis, before), *_resized(nothing, axis, after))

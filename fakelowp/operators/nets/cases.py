@@ -197,7 +197,9 @@ def _random_graph(s: Sketch) -> None:
     s.data("x", s.shape((1, 2, 2, 2, 3, 3, 4, 4, 4), most=33))
     for step in range(s.pick("steps", (1, 2, 3, 3, 4, 4, 5, 6))):
         with s.scope(f"n{step}"):
-            usable = [each for each in s.floats if each.size <= _MOST_ELEMENTS and each.rank < 6]
+            usable = [
+                each for each in s.floats if each.size <= max(_MOST_ELEMENTS, s.room // 4) and each.rank < 6
+            ]
             if s.pick("present", (False, *[True] * 15)) or not s.nodes:
                 x = usable[-1 - s.pick("reads", (0, 0, 0, 0, 0, *range(min(len(usable), 4))))]
                 _layer(s.pick("operator", _layers_for(x.rank)), s, x)

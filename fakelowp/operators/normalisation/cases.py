@@ -56,7 +56,7 @@ def _instance_norm(s: Sketch, x: Drawn) -> Drawn:
 
 
 def _group_norm(s: Sketch, x: Drawn) -> Drawn:
-    groups = [count for count in sorted({1, 2, 3, 4, x.shape[1]}) if x.shape[1] % count == 0]
+    groups = [count for count in sorted({1, 2, 3, 4, 8, 32, x.shape[1]}) if x.shape[1] % count == 0]
     attributes = s.attributes(num_groups=groups, epsilon=EPSILONS)
     return s.add("GroupNormalization", [x, *_scale_and_bias(s, x)], x.shape, **attributes)
 
@@ -73,7 +73,7 @@ cases.update(
         },
         "LayerNorm": Layer(caffe2_layer_norm, ROW_RANKS, -1, BATCH_ONLY),
         "InstanceNormalization": Layer(_instance_norm, (3, 4, 4), -1, BATCH_ONLY),
-        "GroupNormalization": Layer(_group_norm, (3, 4, 4), -1, NEVER, 300),
+        "GroupNormalization": Layer(_group_norm, (3, 4, 4), -1, NEVER, 300, scales=True),
     }
 )
 probes.update(

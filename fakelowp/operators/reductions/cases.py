@@ -11,7 +11,6 @@ _OF_ANY_SIZE = (
     "ReduceSum",
     "ReduceMax",
     "ReduceMin",
-    "ReduceProd",
     "ReduceSumSquare",
     "ReduceL1",
     "ReduceL2",
@@ -20,9 +19,12 @@ _OF_ANY_SIZE = (
 
 def _reduce(op: str, s: Sketch, x: Drawn) -> Drawn:
     which = s.pick("axes", ("one",) * 10 + ("two",) * 3 + ("all",) * 2 + ("none",))
+    which = "one" if s.room and op == "ReduceProd" else which
     axes = [s.axis(x)] if which in ("one", "two") else []
     if which == "two" and x.rank > 1:
         axes.append((axes[0] + s.pick("second axis", range(1, x.rank))) % x.rank)
+        if x.rank > 3 and s.rarely("third axis", 3):
+            axes.append(min(set(range(x.rank)) - {axis % x.rank for axis in axes}))
     reduced = range(x.rank) if which == "all" else [axis % x.rank for axis in axes]
     keepdims = s.pick("keepdims", (None, 0))
     kept = [axis for axis in range(x.rank) if keepdims is None or axis not in reduced]
@@ -43,10 +45,12 @@ def _cumulative_sum(s: Sketch, x: Drawn) -> Drawn:
 cases.update(
     {
         **{op: Layer(partial(_reduce, op), RANKS) for op in (*_OF_ANY_SIZE, "ReduceLogSumExp")},
+        # The reference takes the terms of this and of CumSum one by one.
+        "ReduceProd": Layer(partial(_reduce, "ReduceProd"), RANKS, most=300),
         "ReduceLogSum": Layer(partial(_reduce, "ReduceLogSum"), RANKS, positive=True),
         # ONNX leaves the mean of nothing undefined.
         "ReduceMean": Layer(partial(_reduce, "ReduceMean"), RANKS, empty=NEVER),
-        "CumSum": Layer(_cumulative_sum, RANKS),
+        "CumSum": Layer(_cumulative_sum, RANKS, most=4097),
     }
 )
 probes.update(

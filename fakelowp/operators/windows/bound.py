@@ -19,7 +19,7 @@ from fakelowp.comparison.bound.intervals import (
     jumping,
     largest,
 )
-from fakelowp.comparison.bound.sums import average, divided, terms_of, total
+from fakelowp.comparison.bound.sums import TILE, average, divided, terms_of, tiled, total
 from fakelowp.float_flags import blas_matmul
 from fakelowp.operators.products.bound import biased
 from fakelowp.reference.pooling import over_channels
@@ -37,10 +37,22 @@ from fakelowp.reference.windows import (
 
 def _convolved(claim: Claim, x: Interval, filters: Interval, b: Interval | None, taps: Taps) -> Interval:
     (group, count, *_), batch, length = filters.shape, x.shape[0], prod(filters.shape[2:])
-    patches = x.map(partial(taps.under, fill=0)).reshape((batch, group, length, prod(taps.counts)))
-    weights = filters.reshape((group, count, length)).swapaxes(1, 2)
-    terms = terms_of(claim, patches.swapaxes(2, 3), weights, blas_matmul, sparse=True)
-    y = biased(claim, terms, b and b.reshape((group, 1, count)))
+    weights, bias = filters.reshape((group, count, length)).swapaxes(1, 2), b and b.reshape((group, 1, count))
+
+    def tile(items: slice, windows: slice) -> Interval:
+        under = partial(taps._replace(positions=taps.positions[:, windows]).under, fill=0)
+        patches = x[items].map(under)
+        patches = patches.reshape((patches.shape[0], group, length, patches.shape[3])).swapaxes(2, 3)
+        return biased(claim, terms_of(claim, patches, weights, blas_matmul, sparse=True), bias)
+
+    # Each tile reads all the weights, so it should not be much smaller than they are.
+    each, windows = group * max(length, count), prod(taps.counts)
+    most = max(TILE // max(each, 1), min(length, count), 1)
+
+    def images(items: slice) -> Interval:
+        return tiled(claim, partial(tile, items), windows, most, axis=2)
+
+    y = tiled(claim, images, batch, most // max(windows, 1), axis=0)
     return y.swapaxes(2, 3).reshape((batch, group * count, *taps.counts))
 
 

@@ -11,25 +11,47 @@ from fakelowp.strategies.sketch import BATCH_ONLY, Drawn, Layer, Probe, Sketch, 
 IMAGE_RANKS = (3, 4, 4, 4, 4, 4, 5)
 
 
+def _real_window(s: Sketch, x: Drawn) -> dict[str, Any]:
+    """The square ones that models have, for which libraries keep special kernels."""
+    usual = [(1, 1), (3, 1), (3, 1), (3, 2), (2, 2), (1, 2)]
+    if x.rank < 5:
+        usual += (
+            [(7, 2), (7, 2), (16, 16), (4, 4), (11, 4)]
+            if x.shape[1] <= 4
+            else [(5, 1), (7, 1)][: 1 + (x.size < 2**17)]
+        )
+    kernel, stride = s.pick("kernel and stride", [each for each in usual if each[0] <= min(x.shape[2:])])
+    rank, pad = x.rank - 2, kernel // 2 * (kernel % 2)
+    return {"kernel_shape": (kernel,) * rank, "strides": (stride,) * rank, "pads": (pad,) * 2 * rank}
+
+
 def any_window(s: Sketch, x: Drawn) -> dict[str, Any]:
     """Attributes of a window that fits, and that never lies wholly in the padding."""
+    if s.room:
+        return _real_window(s, x)
     axes = []
     dilated = s.rarely("dilated", 4)
     for axis in range(2 - x.rank, 0):
         size = x.shape[axis]
-        kernel = s.pick(f"kernel {axis}", (1, 2, 3, 3, 3, 5) if x.rank < 5 else (1, 2))
-        dilation = s.pick(f"dilation {axis}", (1, 2)) if dilated and size > 1 else 1
+        kernel = s.pick(f"kernel {axis}", (1, 2, 3, 3, 3, 3, 4, 5, 7) if x.rank < 5 else (1, 2))
+        dilation = (
+            s.pick(f"dilation {axis}", [each for each in (1, 2, 2, 3, 4) if each <= size])
+            if dilated and size > 1
+            else 1
+        )
         before, after = (s.pick(f"pad {end} {axis}", (0, 0, *range(kernel))) for end in ("before", "after"))
         kernel = min(kernel, (size + before + after - 1) // dilation + 1)
         before, after = min(before, kernel - 1), min(after, kernel - 1)
         after += max((kernel - 1) * dilation + 1 - (size + before + after), 0)
-        axes.append((kernel, s.pick(f"stride {axis}", (1, 1, 1, 2, 2, 3)), dilation, before, after))
+        axes.append((kernel, s.pick(f"stride {axis}", (1, 1, 1, 1, 2, 2, 3, 4)), dilation, before, after))
     kernel_shape, strides, dilations, befores, afters = zip(*axes, strict=True)
     window = {"kernel_shape": kernel_shape, "strides": strides}
     if dilated:
         return {**window, "dilations": dilations, "pads": befores + afters}
     if auto_pad := s.pick("auto_pad", (*[None] * 10, "SAME_UPPER", "SAME_LOWER")):
         return {**window, "auto_pad": auto_pad}
+    if not any(befores + afters) and s.rarely("VALID", 3):
+        return {**window, "auto_pad": "VALID"}
     return {**window, "pads": befores + afters}
 
 
@@ -37,9 +59,15 @@ def counts_of(x: Drawn, kernel_shape: tuple[int, ...], **window: Any) -> tuple[i
     return place_windows(x.shape[2:], kernel_shape, **window).counts
 
 
-def _groups(s: Sketch, x: Drawn) -> tuple[int, int]:
+def _groups(s: Sketch, x: Drawn, taps: int = 9) -> tuple[int, int]:
     """The number of groups, and of filters in each."""
     channels = x.shape[1]
+    if s.room:
+        group = s.pick("group", (1, 1, 1, 1, *[32] * (channels % 32 == 0), channels))
+        beside = max(x.size * taps // 512, x.size // channels * group // 2, channels * taps // 4)
+        return group, s.real_size(
+            "filters", (16, 32, 64, 96, 128, 256, 512) if group == 1 else (1, 1, 2, 4), beside
+        )
     group = s.pick("group", (1, 1, 1, 1, *(g for g in (2, 3) if channels % g == 0), min(channels, 9)))
     group = group if channels % group == 0 else 1
     return group, s.size("filters", most=33 // group, beside=x.size // 4)
@@ -53,15 +81,16 @@ def convolve(s: Sketch, x: Drawn, filters: int, group: int = 1, **window: Any) -
 
 
 def conv(s: Sketch, x: Drawn) -> Drawn:
-    group, filters = _groups(s, x)
-    return convolve(s, x, group * filters, group, **any_window(s, x))
+    window = any_window(s, x)
+    group, filters = _groups(s, x, max(prod(window["kernel_shape"]) // prod(window["strides"]), 1))
+    return convolve(s, x, group * filters, group, **window)
 
 
 def _conv_transpose(s: Sketch, x: Drawn) -> Drawn:
-    group, filters = _groups(s, x)
+    group, filters = _groups(s, x, 64)
     axes = []
     for axis in range(2 - x.rank, 0):
-        kernel = s.pick(f"kernel {axis}", (1, 2, 3, 3) if x.rank < 5 else (1, 2))
+        kernel = s.pick(f"kernel {axis}", (1, 2, 3, 3, 4) if x.rank < 5 else (1, 2))
         stride, dilation = s.pick(f"stride {axis}", (1, 1, 2, 2, 3)), s.pick(f"dilation {axis}", (1, 1, 1, 2))
         extra = s.pick(f"output_padding {axis}", (0, *range(stride)))
         full = stride * (x.shape[axis] - 1) + extra + (kernel - 1) * dilation + 1
@@ -97,10 +126,10 @@ def global_pool(op: str, s: Sketch, x: Drawn) -> Drawn:
 
 cases.update(
     {
-        "Conv": Layer(conv, IMAGE_RANKS, empty=BATCH_ONLY, most=65),
+        "Conv": Layer(conv, IMAGE_RANKS, empty=BATCH_ONLY, most=65, scales=True),
         "ConvTranspose": Layer(_conv_transpose, IMAGE_RANKS, empty=BATCH_ONLY, most=33),
         **{
-            op: Layer(partial(_pool, op), IMAGE_RANKS, -1, BATCH_ONLY, 130)
+            op: Layer(partial(_pool, op), IMAGE_RANKS, -1, BATCH_ONLY, 130, scales=True)
             for op in ("MaxPool", "AveragePool")
         },
         **{

@@ -14,6 +14,7 @@ from fakelowp.printing import visible
 from fakelowp.sweeps.records import FIXED, PASS, Tally
 from fakelowp.sweeps.reports.wording import VERDICTS, conclusion, description, extent, title
 from fakelowp.sweeps.summary import Summary
+from fakelowp.sweeps.triage import severity
 
 _LINES_IN_A_LOG = 10
 
@@ -77,7 +78,7 @@ def print_summary(summary: Summary, console: Console) -> None:
         cause = failure.cause
         style = "green" if cause.status == FIXED else "bold red" if failure.is_alarm else "yellow"
         where = f" on {cause.pair}" if len(summary.pairs) > 1 else ""
-        say(f"{cause.status.upper()}  {title(failure)}{where} ({extent(failure)})", style)
+        say(f"{cause.status.upper()}  {title(failure)}{where} ({severity(cause)}; {extent(failure)})", style)
         for line in description(failure) if cause.status != FIXED else ():
             say(f"  {line}")
         console.print()

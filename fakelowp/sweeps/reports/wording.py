@@ -21,13 +21,16 @@ def verdict_counts(tally: Tally) -> str:
 
 
 def title(failure: Failure) -> str:
-    return f"{failure.cause.culprit}: {', '.join(failure.cause.labels)}"
+    more = f" and {len(failure.culprits) - 4} more" * (len(failure.culprits) > 4)
+    return f"{', '.join(failure.culprits[:4])}{more}: {', '.join(failure.cause.labels)}"
 
 
 def extent(failure: Failure) -> str:
     found_in = failure.cause.found_in
     if not found_in:
         return f"replayed from night {failure.cause.first_night}"
+    if len(found_in) > 4:
+        return f"failed {counted(sum(found_in.values()), 'example')} of {len(found_in)} operators"
     return "failed " + ", ".join(f"{counted(count, 'example')} of {name}" for name, count in found_in.items())
 
 

@@ -1,0 +1,5 @@
+"""The `noise` criterion: the error that the claimed precisions are likely to give. See docs/noise.md."""
+
+from fakelowp.comparison.noise.judgement import Noise
+
+__all__ = ["Noise"]
