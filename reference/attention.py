@@ -70,11 +70,17 @@ def attention(
     scale: float | None,
     softcap: float,
     qk_matmul_output_mode: int,
+    softmax_precision: int | None,
     **arrangement: Any,
 ) -> tuple[Array, ...]:
     R, heads = unit.result, heads_of(*inputs, **arrangement)
-    root = unit.scalar(np.sqrt(1 / np.sqrt(heads.query.shape[3]) if scale is None else scale))
-    scores = unit.step(dot(unit, R(unit.mul(heads.query, root)), R(unit.mul(heads.key, root)).swapaxes(2, 3)))
+    query, key = heads.query, heads.key.swapaxes(2, 3)
+    scale = 1 / np.sqrt(query.shape[3]) if scale is None else scale
+    if softmax_precision == 1:  # ONNX's code for float32
+        scores = unit.mul(unit.step(dot(unit, query, key)), unit.scalar(scale))
+    else:
+        root = unit.scalar(np.sqrt(scale))
+        scores = unit.step(dot(unit, R(unit.mul(query, root)), R(unit.mul(key, root))))
     capped = unit.mul(softcap, unit.call(np.tanh, unit.div(scores, softcap))) if softcap > 0 else scores
     masked = np.where(heads.allowed, capped if heads.bias is None else unit.add(capped, heads.bias), -np.inf)
     probabilities = np.where(heads.unattended, 0, softmax(unit, masked, axis=-1))

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fakelowp.live.translations import TRANSLATIONS, Translating, accumulated, per_axis, places_of, translates
+from fakelowp.live.scatters import accumulated, places_of
+from fakelowp.live.translations import TRANSLATIONS, Translating, attention, per_axis, translates
 
 aten = torch.ops.aten
 
@@ -39,17 +40,11 @@ def _attention(
     c: Translating, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, y: Tensor, *how: Any, **options: Any
 ) -> Any:
     """As flash attention does it: the products are narrow, and what lies between them is float32."""
-    mask, scale, shared = options.get("attn_mask"), options.get("scale"), q.shape[1] // k.shape[1]
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    p = attention(c, q, k, v, how[2], **options, results=4, qk_matmul_output_mode=3)[3]
+    scale, shared = options.get("scale") or q.shape[-1] ** -0.5, q.shape[1] // k.shape[1]
     k, v = (x.repeat_interleave(shared, 1) for x in (k, v))
-    root = abs(scale) ** 0.5
-    scores = ((q * (scale / root)) @ (k * root).mT).to(c.wide)
-    scores = scores if mask is None else scores + mask
-    if how[2]:
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
-    p = aten._safe_softmax(scores, -1)
     ds = (p * ((dy @ v.mT).to(c.wide) - (dy.to(c.wide) * y).sum(-1, keepdim=True)) * scale).to(c.dtype)
-    dk, dv = ds.mT @ q, p.to(c.dtype).mT @ dy
+    dk, dv = ds.mT @ q, p.mT @ dy
     return ds @ k, *(x.unflatten(1, (-1, shared)).sum(2) if shared > 1 else x for x in (dk, dv))
 
 

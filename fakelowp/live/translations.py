@@ -4,7 +4,6 @@ A translation takes a `Translating` and ATen's arguments. It may call torch, whi
 gives NotImplemented to leave the call to its decomposition.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -343,12 +342,26 @@ def _batch_norm(c: Translating, x: Tensor, scale: Any, bias: Any, mean: Any, var
     return NotImplemented
 
 
+def attention(
+    c: Translating,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    is_causal: bool,
+    attn_mask: Any = None,
+    scale: Any = None,
+    **how: Any,
+) -> Any:
+    mask = (
+        attn_mask if attn_mask is None else attn_mask.expand(*attn_mask.shape[:-1], k.shape[2])
+    )  # or ONNX pads it
+    how |= {} if scale is None else {"scale": float(scale)}
+    return c("Attention", q, k, v, mask, is_causal=int(is_causal), softmax_precision=1, **how)
+
+
 @translates("scaled_dot_product_flash_attention_for_cpu")
 def _attention(c: Translating, q: Tensor, k: Tensor, v: Tensor, *how: Any, **options: Any) -> Any:
-    mask, is_causal = options.get("attn_mask"), any(how[1:])
-    scale = {} if options.get("scale") is None else {"scale": float(options["scale"])}
-    whole = mask if mask is None else mask.expand(*mask.shape[:-1], k.shape[2])  # ONNX would pad a short one
-    y = c("Attention", q, k, v, whole, is_causal=int(is_causal), **scale)
+    y = attention(c, q, k, v, any(how[1:]), **options)
     # Only torch's own backward, outside the block, reads the log of each row's sum.
     return y, c.mode.on_torch_alone(c.func, (q, k, v, *how), options)[1] if _learns(q, k, v) else None
 
@@ -362,54 +375,3 @@ def lstm(x: Tensor, *rest: Any) -> Any:
     y, *states = packed(x.flatten(0, 1), [x.shape[1]] * len(x), *rest[:-1])
     y = y.unflatten(0, x.shape[:2])
     return y.transpose(0, 1) if rest[-1] else y, *states
-
-
-def accumulated(x: Tensor, places: Tensor, terms: Tensor, combine: Any = torch.add) -> Tensor:
-    """Joins each term to the element of x at its row-major place, in order, as atomic additions would."""
-    total = x.flatten().clone()
-    places, order = places.flatten().sort(stable=True)
-    turns, by_turn = (torch.arange(len(places)) - torch.searchsorted(places, places)).sort(stable=True)
-    counts = turns.bincount().tolist()
-    for at, term in zip(
-        places[by_turn].split(counts), terms.flatten()[order[by_turn]].split(counts), strict=True
-    ):
-        total[at] = combine(total[at], term)
-    return total.reshape(x.shape)
-
-
-def places_of(x: Tensor) -> Tensor:
-    return torch.arange(math.prod(x.shape)).reshape(x.shape)
-
-
-@translates("index_put", "index_put_impl", "unsafe_index_put")
-def _index_add(c: Translating, x: Tensor, indices: Any, values: Tensor, *_: Any) -> Tensor:
-    places = torch.ops.aten.index(places_of(x), indices)
-    return accumulated(x, places, values.expand(places.shape) if values.ndim <= places.ndim else values)
-
-
-@translates("scatter_add", "scatter", "scatter_reduce")
-def _scatter(
-    c: Translating,
-    x: Tensor,
-    dim: int,
-    index: Tensor,
-    source: Any,
-    reduce: str = "sum",
-    include_self: bool = True,
-) -> Any:
-    source = source if isinstance(source, Tensor) else torch.full(index.shape, source, dtype=x.dtype)
-    terms, multiplies = (
-        torch.atleast_1d(source)[tuple(map(slice, index.shape))],
-        reduce in ("prod", "multiply"),
-    )
-    places = places_of(x).gather(dim, index)
-    start = x if include_self else x.scatter(dim, index, int(multiplies))
-    total = accumulated(start, places, terms, torch.mul if multiplies else torch.add)
-    if reduce != "mean":
-        return total
-    return total / (places.flatten().bincount(minlength=x.numel()).reshape(x.shape) + include_self).clamp(
-        min=1
-    )
-
-
-translates("put")(lambda c, x, index, values, _: accumulated(x, places_of(x).take(index), values))

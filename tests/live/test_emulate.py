@@ -188,3 +188,13 @@ def test_compiled_code_is_emulated_and_stays_compiled_afterwards():
         with fakelowp.emulate("fp16"):
             assert function(ones) == 2048
         assert function(ones) == 7
+
+
+def test_attention_scales_its_scores_and_not_its_operands():
+    q, k, v = (normal(1, 2, 9, 8, seed=seed) * 5 for seed in range(3))
+    attend = nn.functional.scaled_dot_product_attention
+    with fakelowp.emulate("h100"):
+        got = attend(q, k, v)
+    assert (got - attend(q.double(), k.double(), v.double())).abs().max() < 0.01
+    for profile in ("h100", "fp16", "nnpi"):
+        fakelowp.check(attend, (q, k, v), f"emulator:{profile}", f"reference:{profile}")

@@ -92,3 +92,16 @@ def test_an_optimisers_step_follows_the_profile(foreach):
 
     assert stepped("fp16").eq(1).all()
     assert stepped("fp16,rounding=toward_zero").eq(1 - 2**-11).all()
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_embedding_bags_train(mode):
+    def gradient():
+        torch.manual_seed(0)
+        bags = nn.EmbeddingBag(6, 3, mode=mode, padding_idx=4)
+        bags(torch.tensor([1, 4, 1, 2, 5, 1]), torch.tensor([0, 3, 3])).square().sum().backward()
+        return bags.weight.grad
+
+    with fakelowp.emulate("fp32"):
+        got = gradient()
+    torch.testing.assert_close(got, gradient())

@@ -20,6 +20,7 @@ def attention(
     scale: float | None,
     softcap: float,
     qk_matmul_output_mode: int,
+    softmax_precision: int | None,
     **arrangement: Any,
 ) -> tuple[Interval, ...]:
     """The inputs are intervals, but for a boolean mask and the lengths."""

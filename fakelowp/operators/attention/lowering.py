@@ -36,6 +36,7 @@ def attention(
     q_num_heads: int,
     kv_num_heads: int,
     qk_matmul_output_mode: int,
+    softmax_precision: int | None,
     **window: Any,
 ) -> tuple[Tensor, ...]:
     if packed := query.ndim == 3:
@@ -51,10 +52,13 @@ def attention(
     allowed, unattended, *bias = map(
         Tensor.of, on_host(partial(geometry.masks, **sizes, **window), mask, lengths)
     )
-    # The scale's root belongs to the graph, like a weight, and is applied to each side.
-    root = float(np.sqrt(1 / np.sqrt(query.shape[3]) if scale is None else scale))
-    keys = s.result(s.mul(key, root)).computed().transpose((0, 1, 3, 2))
-    scores = s.kept("scores", s.step(dot(s, s.result(s.mul(query, root)), keys, 2)))
+    factor = float(1 / np.sqrt(query.shape[3]) if scale is None else scale)
+    if softmax_precision == 1:  # ONNX's code for float32, which fused kernels work in
+        scores = s.mul(s.step(dot(s, query, key.transpose((0, 1, 3, 2)), 2)), factor)
+    else:  # the scale's root belongs to the graph, like a weight, and is applied to each side
+        query, key = (s.result(s.mul(x, float(np.sqrt(factor)))) for x in (query, key))
+        scores = s.step(dot(s, query, key.computed().transpose((0, 1, 3, 2)), 2))
+    scores = s.kept("scores", scores)
     capped = s.mul(softcap, s.function("tanh", s.div(scores, softcap))) if softcap > 0 else scores
     biased = s.add(capped, *bias) if bias else capped
     masked = s.kept("masked", s.where_less(ZERO, allowed, biased, literal(-math.inf)))
