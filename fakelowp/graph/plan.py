@@ -223,9 +223,12 @@ def _step(
         read = ()
         for name, subgraph in node.subgraphs.items():
             # What is not captured changes from trip to trip.
-            own, outer = len(subgraph.inputs) - node.captures, inputs[len(inputs) - len(subgraph.inputs) :]
+            varying, outer = (
+                len(subgraph.inputs) - node.captures,
+                inputs[len(inputs) - len(subgraph.inputs) :],
+            )
             given = [
-                slot if slot and at >= own else Slot(slot and slot.format, raw=True)
+                slot if slot and at >= varying else Slot(slot and slot.format, raw=True)
                 for at, slot in enumerate(outer)
             ]
             region = _plan(subgraph, dict(zip(subgraph.inputs, given, strict=True)), arithmetic_of, converts)
