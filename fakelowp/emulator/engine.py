@@ -1,20 +1,24 @@
 """The emulator as an engine: its values are lazy tensors."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from fakelowp.emulator.steps import Steps, lowers
-from fakelowp.emulator.tensors import Tensor, on_host
+from fakelowp.emulator.tensors import Tensor, apply, on_host, table_of
 from fakelowp.errors import Error, Unsupported
 from fakelowp.graph.execution import Engine, Observer
 from fakelowp.graph.plan import Step
-from fakelowp.profiles import Rounding
+from fakelowp.kernels.recording import recording
+from fakelowp.profiles import Arithmetic, Rounding, Table
+from fakelowp.profiles.formats import BF16, FP16
 from fakelowp.records import Trait
 
 # A result that needs one of these is not fused into its reader, which may broadcast it.
-_COSTLY = ("libm", "divide", "square_root", "look_up")
+_COSTLY = ("libm", "divide", "square_root", "look_up", "exp")
+_CODES = 2**16
 
 
 class EmulatorEngine(Engine[Tensor]):
@@ -49,6 +53,8 @@ class EmulatorEngine(Engine[Tensor]):
         if step.node.op not in lowers.all:
             raise Unsupported("the emulator does not have this operator")
         rounded = [steps.round(x, how) if how else x for x, how in zip(inputs, step.reads, strict=True)]
+        if not observer and (table := _table_for(step, rounded)):
+            return [apply("look_up", rounded[0], table_of(table), setting=table.format).computed()]
         lowered = lowers.all[step.node.op](steps, *rounded, **step.attributes)
         results = lowered if isinstance(lowered, tuple) else (lowered,)
         if step.is_constant:
@@ -60,3 +66,22 @@ class EmulatorEngine(Engine[Tensor]):
 
 def _is_costly(tensor: Tensor) -> bool:
     return tensor.primitive in _COSTLY or any(map(_is_costly, tensor.operands))
+
+
+def _table_for(step: Step, inputs: Sequence[Tensor]) -> Table | None:
+    """A costly function of many 16-bit numbers is worked out once for each bit pattern."""
+    if not step.node.has(Trait.UNARY) or step.is_constant or len(inputs) != 1 or inputs[0].size < _CODES:
+        return None
+    return _table(step.node.op, tuple(step.attributes.items()), step.arithmetic, inputs[0].rounding)
+
+
+@lru_cache(maxsize=64)
+def _table(op: str, attributes: Any, arithmetic: Arithmetic, known: Rounding | None) -> Table | None:
+    if not known or known.format not in (FP16, BF16) or known.overflow == "unbounded":
+        return None
+    if "stochastic" in vars(arithmetic).values():
+        return None
+    with recording(None):
+        x = Tensor.of(np.arange(_CODES, dtype=np.uint16).view(known.format.dtype), known)
+        y = lowers.all[op](Steps(arithmetic), x, **dict(attributes))
+        return Table.of(known.format, y.buffer()) if _is_costly(y) and y.format == known.format else None

@@ -87,7 +87,7 @@ class ReplayingProgram(PlannedProgram):
                 replay.results[name] = value.buffer(), self.output_dtype(plan, name)
         if recorded.size <= room:
             others = sum(each.recorded.size for each in self._replays.values())
-            if others + recorded.size > _MOST_BYTES or len(self._replays) >= REMEMBERED_KINDS:
+            if others + recorded.size > min(4 * room, _MOST_BYTES) or len(self._replays) >= REMEMBERED_KINDS:
                 self._replays.clear()
                 self._calls.clear()
             self._replays[kinds] = replay

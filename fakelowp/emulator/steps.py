@@ -12,7 +12,7 @@ from fakelowp.emulator.tensors import ZERO, Tensor, apply, rounded, table_of
 from fakelowp.graph import Node
 from fakelowp.graph.execution import Observer
 from fakelowp.profiles import Arithmetic, Rounding
-from fakelowp.profiles.formats import FP64
+from fakelowp.profiles.formats import FP32, FP64, format_of
 from fakelowp.records import Registry
 
 Operand = Tensor | float
@@ -131,8 +131,9 @@ class Steps:
 
     def function(self, name: str, *operands: Operand) -> Tensor:
         """A libm function: float64, then the nearest fp32, then the step's rounding."""
-        value = apply("libm", *map(self.number, operands), setting=name)
-        return self.step(rounded(value, self.arithmetic.for_wide_steps))
+        numbers, wide = [*map(self.number, operands)], self.arithmetic.for_wide_steps
+        is_quick = name == "exp" and wide.format == FP32 and format_of(numbers[0].dtype) not in (None, FP64)
+        return self.step(rounded(apply("exp" if is_quick else "libm", *numbers, setting=name), wide))
 
     def exact(self, primitive: str, *operands: Operand) -> Tensor:
         """A primitive that needs no rounding, such as a comparison."""

@@ -160,7 +160,7 @@ def _result_type(
     if primitive == "look_up":
         return FLOAT32, Rounding(setting)
     values = [operand for operand in operands if operand.dtype != bool]
-    wide = primitive == "libm" or any(_read_as_float64(each.dtype) for each in values)
+    wide = primitive in ("libm", "exp") or any(_read_as_float64(each.dtype) for each in values)
     roundings = {each.rounding for each in values if each is not ZERO}
     keeps_values = primitive in ("select", "maximum", "minimum", "absolute", "unsigned_zero")
     return FLOAT64 if wide else FLOAT32, roundings.pop() if keeps_values and len(roundings) == 1 else None

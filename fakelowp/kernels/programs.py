@@ -1,5 +1,6 @@
 """Straight-line programs of elementwise primitives, the bodies of most kernels."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from fakelowp.profiles.formats import BF16, Format
 
 # The types that kernels read. Integers become floats that hold them.
 ELEMENTS = {"float32": F32, "float64": F64, "float16": I16, "bfloat16": I16, "uint8": I8, "int32": I32}
+_WHOLE = 1.5 * 2**52  # a float64 of this size has no fraction
 _HOLDS_BYTES = Format("e4m7", 4, 7)
 
 
@@ -103,6 +105,20 @@ def _libm(name: str, operands: list[Value]) -> Value:
     return emitter.vector([emitter.call(name, F64, [each.lane(lane).ir for each in wide]) for lane in lanes])
 
 
+def _exp(x: Value) -> Value:
+    """Rounds to the float32 that libm's result does. libm is called where this cannot be sure of that."""
+    wide = x.at_least(-110).at_most(90).widened()
+    shifted = wide.times_plus(1 / math.log(2), _WHOLE + 1023)  # its last bits are the result's exponent
+    rest = (shifted - (_WHOLE + 1023)).times_plus(-math.log(2), wide)
+    series = rest.like(1 / math.factorial(10))
+    for power in range(9, -1, -1):
+        series = series.times_plus(rest, 1 / math.factorial(power))
+    nearly = series * (shifted.bits << 52).as_float()  # to within 2**12 of its last places
+    near_tie = ((nearly.bits.cast("trunc", I32) - 2**28 + 2**14) & (2**29 - 1)) < 2**15
+    doubtful = near_tie | ~((x > -87) | (x < -105))  # or subnormal, or NaN
+    return x.emitter.branch(doubtful.any(), lambda: [_libm("exp", [x])], lambda: [nearly], rare=True)[0]
+
+
 def _look_up(x: Value, table: Value, format: Format) -> Value:
     emitter, codes = x.emitter, encode_16_bits(x, format)
     return emitter.vector(
@@ -145,6 +161,7 @@ _EXACT: dict[str, Callable[..., Value]] = {
     "half_even": lambda x: x.intrinsic("rint"),
     "half_away": _round_half_away,
     "binade": binade,
+    "exp": _exp,  # not exact, but as good as that once it is rounded to float32
     "unsigned_zero": lambda x: (x + 0.0).known(x.format),
     "maximum": _maximum,
     "minimum": lambda a, b: -_maximum(-a, -b),

@@ -49,7 +49,9 @@ class LossScales:
 
     def widened(self, overload: Overload, args: Any, kwargs: Any) -> Any:
         """The arguments of a call's twin, if the call works on a gradient."""
-        if overload.name.startswith("new_") or not any(map(self._follows, tensors_in((args, kwargs)))):
+        if overload.name.startswith("new_") or not any(
+            map(self._follows, tensors_in((*args, *kwargs.values())))
+        ):
             return None
         target = args[0] if overload.writes else None
 

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._C import _pop_torch_dispatch_stack as _pop_mode
+from torch._C import _push_on_torch_dispatch_stack as _push_mode
 from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from fakelowp.errors import Unsupported
@@ -27,6 +29,7 @@ from fakelowp.profiles.formats import format_of
 
 _MOST_LAYOUTS = 4096
 _LENDS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist})
+_SEVERAL = (list, tuple)
 _PLAIN = (Tensor, torch.nn.Parameter)
 Layout = tuple[torch.dtype, Sequence[int], Sequence[int]] | None  # of a result: its dtype, shape and strides
 
@@ -65,18 +68,19 @@ def overload_of(func: Any) -> Overload:
 
 def tensors_in(values: Any) -> list[Tensor]:
     """Those among an ATen call's arguments or results."""
-    if isinstance(values, Tensor):
-        return [values]
-    found = (
-        values.values() if isinstance(values, dict) else values if isinstance(values, list | tuple) else ()
-    )
-    return [tensor for each in found for tensor in tensors_in(each)]
+    found = []
+    for each in values if isinstance(values, _SEVERAL) else [values]:
+        if isinstance(each, _SEVERAL):
+            found += tensors_in(each)
+        elif isinstance(each, Tensor):
+            found.append(each)
+    return found
 
 
 def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.dtype, value.shape, value.stride()
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEVERAL):
         return tuple(map(_signature, value))
     return float if isinstance(value, float) else (type(value), value)
 
@@ -158,7 +162,7 @@ class EmulatingMode(TorchDispatchMode):
             with _Unfused(self), _uncompiled:
                 yield
         finally:
-            _pop_mode()
+            _pop_mode(None)
             _thread.modes.pop()
             self.programs.weights.clear()  # since later writes go unseen
 
@@ -172,7 +176,7 @@ class EmulatingMode(TorchDispatchMode):
         try:
             return function(*args, **kwargs)
         finally:
-            _pop_mode()
+            _pop_mode(None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, overload = kwargs or {}, overload_of(func)
@@ -188,7 +192,7 @@ class EmulatingMode(TorchDispatchMode):
         return func(*args, **kwargs) if overload.is_view else self.call(func, overload, args, kwargs)
 
     def call(self, func: Any, overload: Overload, args: Any, kwargs: Any) -> Any:
-        tensors = tensors_in((args, kwargs))
+        tensors = tensors_in((*args, *kwargs.values()))
         if is_own_work(func, overload.name, args, kwargs) or not tensors or tensors[0].is_meta:
             return self.on_torch(func, args, kwargs)
         has_floats = any(_is_real(each.dtype) for each in tensors)
@@ -210,7 +214,9 @@ class EmulatingMode(TorchDispatchMode):
     def on_torch(self, func: Any, args: Any, kwargs: Any) -> Any:
         if self.programs.weights and overload_of(func).writes:
             for each in tensors_in(
-                args if func.namespace != "aten" or func._opname.startswith("_fused") else (args[:1], kwargs)
+                args
+                if func.namespace != "aten" or func._opname.startswith("_fused")
+                else (args[:1], *kwargs.values())
             ):
                 if each.layout is torch.strided:
                     self.programs.weights.get(each.untyped_storage(), {}).clear()
@@ -218,7 +224,7 @@ class EmulatingMode(TorchDispatchMode):
 
     def on_torch_alone(self, func: Any, args: Any, kwargs: Any) -> Any:
         """For a translation, which has this mode on."""
-        mode = _pop_mode()
+        mode = _pop_mode(None)
         try:
             return func(*args) if kwargs is None else self.on_torch(func, args, kwargs)
         finally:
@@ -237,7 +243,12 @@ class EmulatingMode(TorchDispatchMode):
 
     def layouts_of(self, func: Any, overload: Overload, args: Any, kwargs: Any) -> list[Layout]:
         """torch runs each new kind of call once, so types, strides and errors are its own."""
-        key = func, _signature(args), _signature([*kwargs.items()]), torch.get_default_dtype()
+        key = (
+            func,
+            _signature(args),
+            _signature([*kwargs.items()]) if kwargs else (),
+            torch.get_default_dtype(),
+        )
         if key not in self._layouts:
             results = None
             if overload.name in PRODUCTS or overload.name == "native_dropout":  # slow, or draws numbers
@@ -353,7 +364,7 @@ class EmulatingMode(TorchDispatchMode):
         return self.again(Tensor.copy_, target, result.reshape(shape))
 
     def node(self, call: NodeCall) -> list[Tensor]:
-        mode = _pop_mode()
+        mode = _pop_mode(None)
         try:
             if (
                 self.quantiser

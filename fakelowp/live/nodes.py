@@ -1,9 +1,9 @@
 """Runs one of our operators on torch's tensors, through a plan that is made once for each kind of call."""
 
+import ctypes
 import itertools
 from collections.abc import Hashable, Sequence
 from functools import cache
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,11 @@ from fakelowp.profiles import Profile
 from fakelowp.records import Role, Trait, record_of
 
 _MOST_PROGRAMS = 1024
-_REPLAY_BYTES = 2**17  # a model has hundreds of programs, and each keeps its buffers
+_REPLAY_BYTES = (
+    2**17
+)  # a model has hundreds of programs, and each keeps its buffers; its attentions share one
+_ADDRESSES = memoryview((ctypes.c_char * 2**62).from_address(1))  # all of memory, as one buffer
+_CPU = torch.device("cpu")
 _SAMPLED = 61  # elements by which a change to a weight behind torch's back is noticed
 
 
@@ -28,16 +32,11 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return np.dtype(str(dtype).removeprefix("torch."))
 
 
-def array_of(tensor: Tensor, owned: bool = True) -> np.ndarray:
-    """A view. `Tensor.numpy` lacks bf16, and forbids resizing the tensor ever after."""
-    shape, size, dtype = tuple(tensor.shape), tensor.itemsize, numpy_dtype(tensor.dtype)
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    strides = tuple([stride * size for stride in tensor.stride()])
-    layout = {"data": (tensor.data_ptr(), False), "shape": shape, "strides": strides, "typestr": f"u{size}"}
-    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=tensor if owned else None)).view(
-        dtype
-    )
+def array_of(tensor: Tensor) -> np.ndarray:
+    """A view, for as long as the tensor lives. `Tensor.numpy` lacks bf16, and forbids any later resize."""
+    dtype = numpy_dtype(tensor.dtype)
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    return np.ndarray(tensor.shape, dtype, _ADDRESSES, max(tensor.data_ptr() - 1, 0), strides)
 
 
 class NodeCall(NamedTuple):
@@ -99,7 +98,7 @@ class Programs:
             if not isinstance(x, Tensor):
                 key.append(repr(x))
             elif at == weight and (own := self.weights.get(x.untyped_storage())) is not None:
-                programs, array = own, array_of(x, owned=False)
+                programs, array = own, array_of(x)
                 weights[f"x{at}"], stamp = array, array.flat[:: array.size // _SAMPLED + 1].tobytes()
                 key.append((x.data_ptr(), x.dtype, array.shape, array.strides))
             else:
@@ -110,7 +109,9 @@ class Programs:
             # Stochastic rounding draws by a node's name.
             name = f"{call.op}_{next(self._draws)}" if profile.is_stochastic else call.op
             with default_flags:
-                program = ReplayingProgram(call.graph(name, weights), profile, _REPLAY_BYTES)
+                program = ReplayingProgram(
+                    call.graph(name, weights), profile, _REPLAY_BYTES << 5 * (call.op == "Attention")
+                )
             if len(programs) >= _MOST_PROGRAMS:
                 programs.clear()
             if not profile.is_stochastic:
@@ -120,6 +121,6 @@ class Programs:
 
 def _tensor_of(array: np.ndarray, real: torch.dtype) -> Tensor:
     dtype = getattr(torch, array.dtype.name) if array.dtype.kind in "biu" else real
-    tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
-    np.copyto(array_of(tensor), array, "unsafe")
+    tensor = torch.empty(array.shape, dtype=dtype, device=_CPU)
+    array_of(tensor)[...] = array
     return tensor

@@ -18,7 +18,7 @@ from fakelowp.graph.model import claim_name
 from fakelowp.live.memory import Memory
 from fakelowp.live.mode import EmulatingMode, Layout, Overload, overload_of, tensors_in
 from fakelowp.live.moves import MOVES
-from fakelowp.live.nodes import NodeCall, array_of, numpy_dtype
+from fakelowp.live.nodes import NodeCall, numpy_dtype
 from fakelowp.live.own_work import draws
 from fakelowp.live.places import Places
 from fakelowp.profiles import load_profile
@@ -30,6 +30,19 @@ _BLIND = (
     "The code casts to float32 itself ({}), which does nothing in a float32 model. So this is a blind "
     "conversion, without those casts; to model torch's, give it and its inputs after .half() or .bfloat16()."
 )
+
+
+def _shared(weight: Tensor) -> np.ndarray:
+    """The weights stay where torch has them."""
+    return (
+        weight.detach()
+        .contiguous()
+        .reshape(-1)
+        .view(torch.uint8)
+        .numpy()
+        .view(numpy_dtype(weight.dtype))
+        .reshape(weight.shape)
+    )
 
 
 class Recorder(EmulatingMode):
@@ -48,11 +61,7 @@ class Recorder(EmulatingMode):
         self._reads_data = False
         for name, x in (*inputs.items(), *weights.items()):
             is_input = inputs.get(name) is x
-            own = (
-                self._memory.fresh()
-                if is_input
-                else self._memory.constant(np.asarray(array_of(x), order="C"))
-            )
+            own = self._memory.fresh() if is_input else self._memory.constant(_shared(x))
             self._memory.write(x, own, varies=is_input)
             self._names[own] = name
         self._given = dict(zip(self._names, inputs, strict=False))
@@ -110,7 +119,7 @@ class Recorder(EmulatingMode):
         if draws(func, overload.name):
             raise Unsupported(f"{func.overloadpacket} draws random numbers")
         # A decomposition works out its indices in floats, which a profile must not narrow.
-        if self.calls and not any(map(self._is_data, tensors_in((args, kwargs)))):
+        if self.calls and not any(map(self._is_data, tensors_in((*args, *kwargs.values())))):
             return self.on_torch(func, args, kwargs)
         return super().call(func, overload, args, kwargs)
 
@@ -118,7 +127,7 @@ class Recorder(EmulatingMode):
         return self._memory.varies(x) or x.untyped_storage() in self._weights
 
     def on_torch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        overload, tensors, memory = overload_of(func), tensors_in((args, kwargs)), self._memory
+        overload, tensors, memory = overload_of(func), tensors_in((*args, *kwargs.values())), self._memory
         name, targets = overload.name, tensors_in([kwargs.get(each) for each in overload.outs] or args[:1])
         if overload.writes and any(x.untyped_storage() in self._weights for x in targets):
             raise Unsupported("it changes its own parameters or buffers")
