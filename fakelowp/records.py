@@ -92,7 +92,17 @@ _SUM_KNOBS = ("accumulator", "accumulator_rounding", "accumulator_subnormals", "
 _ORDER_KNOBS = ("block", "block_subnormals", "tininess", "split", "lanes", "lane_fold", "order")
 _CORE_KNOBS = (
     *("alignment_bits", "min_exponent", "kept_bits", "block_sum", "core_products", "fidelity", "alignment"),
-    *("groups", "join", "join_bits", "activations", "weights", "exempt", "scale_rounding", "scale_order"),
+    *(
+        "groups",
+        "join",
+        "join_bits",
+        "activations",
+        "weights",
+        "exempt",
+        "scaled_products",
+        "scale_rounding",
+        "scale_order",
+    ),
     *("scale_fma", "promotion", "split_k", "split_scheme"),
 )
 FMA_KNOBS = ("fma", "product_rounding", "product_subnormals", "product_overflow")

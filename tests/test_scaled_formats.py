@@ -127,6 +127,7 @@ def test_a_scaled_format_applies_to_the_products_that_have_a_weight():
     assert formats(profile) == quantised
     assert formats(f"{profile},exempt=layer*") == [plain, plain, quantised[2]]
     assert formats(f"{profile},exempt=head.w*|*/up") == [plain] * 3
+    assert formats(f"{profile},scaled_products=all")[1] == quantised[0]
     assert formats("h100,activations=e4m3,weights=e5m2")[1] == "e4m3 e5m2"
 
 

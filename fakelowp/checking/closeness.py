@@ -21,6 +21,7 @@ from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.precision import float_formats, is_mixed
 from fakelowp.profiles import Format, Profile, load_builtin, load_profile
 from fakelowp.profiles.formats import BF16, FP16, FP32, FP64, format_of
+from fakelowp.records import Trait
 
 
 @default_flags
@@ -57,7 +58,7 @@ def examine_closeness(
     graph, feeds = _loaded(reference, inputs)
     results = _results(actual, graph, inputs)
     operands = _coarsest([*feeds.values(), *(x for x in graph.constants.values() if x.ndim > 1)])
-    claimed = _fitted(named, operands, results) if named else _usual_claim(graph, operands, results)
+    claimed = _fitted(graph, named, operands, results) if named else _usual_claim(graph, operands, results)
     format = claimed.format if isinstance(claimed, Profile) else claimed
 
     def judged(format: Format | None, claimed: Profile | Format | None) -> Result:
@@ -121,7 +122,7 @@ def _usual_claim(graph: Graph, operands: Format, results: Tensors) -> Profile | 
     return load_builtin("fp32").with_knobs(cast="all", activations=operands, weights=operands)
 
 
-def _fitted(profile: Profile, operands: Format, results: Tensors) -> Profile:
+def _fitted(graph: Graph, profile: Profile, operands: Format, results: Tensors) -> Profile:
     """Products read the inputs' narrow type, unless the profile names a format. All else has the result's."""
     own = profile.arithmetic()
     if "format" in profile.everywhere or not (operands.is_narrow and own.format.is_narrow):
@@ -135,4 +136,7 @@ def _fitted(profile: Profile, operands: Format, results: Tensors) -> Profile:
     )
     if stored != operands and operands.is_narrow and not (own.activations or own.weights):
         knobs |= {"activations": operands, "weights": operands, "accumulator": own.accumulator or operands}
+    factors = {name for node in graph.nodes if node.has(Trait.PRODUCT) for name in node.inputs[:2]}
+    if own.scalings and factors.isdisjoint(graph.constant_names):  # a kernel's weight is one of its inputs
+        knobs["scaled_products"] = "all"
     return profile.with_knobs(cast="all", **knobs)

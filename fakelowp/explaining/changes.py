@@ -31,7 +31,9 @@ _NEEDS: dict[str, Callable[[Arithmetic], object]] = {
     **dict.fromkeys(("core_products", "alignment", "groups", "join_bits"), lambda each: each.alignment_bits),
     **dict.fromkeys(("block_sum", "join", "promotion", "split_k"), lambda each: each.has_core),
     **dict.fromkeys(("activations", "weights"), lambda each: each.unquantised),
-    **dict.fromkeys(("scale_rounding", "scale_order", "scale_fma"), lambda each: each.scalings),
+    **dict.fromkeys(
+        ("scaled_products", "scale_rounding", "scale_order", "scale_fma"), lambda each: each.scalings
+    ),
     "split_scheme": lambda each: each.has_core,
     "fidelity": lambda each: each.core_products == "phased",
     "tininess": lambda each: each.for_sums.subnormals != "keep",

@@ -54,6 +54,7 @@ _PHRASES = {
     "join_bits": "the tensor core aligns the total to {} bits",
     "activations": "the left operand's format is {}",
     "weights": "the right operand's format is {}",
+    "scaled_products": "{} products take the scaled formats",
     "scale_rounding": "MX scales are rounded by the rule {}",
     "scale_order=together": "the two scales are multiplied first",
     "scale_order": "the two scales multiply the sum in turn",

@@ -281,9 +281,8 @@ def _quantising(node: Node, inputs: tuple[Slot | None, ...], arithmetic: Arithme
     """A scaled format applies only to a product that has a weight, on whichever side that is."""
     left, right, *others = (*(bool(slot and slot.constant) for slot in inputs), False)
     has_weight = (left or right) and (node.has(Trait.WEIGHTED) or len(others) == 1)
-    if arithmetic.leaves_alone(node.name, node.module, *node.inputs[:2]) or (
-        arithmetic.scalings and not has_weight
-    ):
+    needs_weight = arithmetic.scalings and arithmetic.scaled_products == "weighted"
+    if arithmetic.leaves_alone(node.name, node.module, *node.inputs[:2]) or (needs_weight and not has_weight):
         return arithmetic.unquantised or arithmetic
     if has_weight and not right:
         return replace(arithmetic, activations=arithmetic.weights, weights=arithmetic.activations)

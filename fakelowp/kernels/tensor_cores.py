@@ -75,7 +75,7 @@ def run_tensor_core(
     powers = [2.0**bits, 2.0 ** (a.join_bits or bits), max(2.0**a.min_exponent, _BELOW_ANY_PRODUCT)]
     terms, span = right.panels.shape[-2] if terms is None else terms, scaling.size if scaling else 1
     arguments = (terms, a.block, int(room), a.fidelity, span, np.array(powers))
-    rows = 3 if bits else 2
+    rows = 3 if bits and a.groups != "sixteens" else 2
     return run_tiles(
         _generate, (core,), arguments, rows, left, term_rank, right, start, dtype_for(sums.format), seed
     )
@@ -187,7 +187,8 @@ class _Stages:
 
     def _scales(self, first: Value) -> list[list[Value]]:
         index = self.terms + first.at_most(self.terms - 1) // self.scale_span
-        return [[each.widened() for each in side] for side in self.tiles.factors(index)]
+        wide = self.core.scales == "mx"  # float32 holds all that e4m3 scales make of a group
+        return [[each.widened() if wide else each for each in side] for side in self.tiles.factors(index)]
 
     def _largest_powers(self, span: Span, wide: bool) -> list[Value]:
         """In float32, they are compared as unsigned bits, so the NaN of 0 × inf counts as beyond infinity."""
@@ -290,9 +291,10 @@ class _Stages:
         carried = self._over(self._span(first, 16), False, body, self._all(F32) * 2)
         scales, least = self._scales(first), FORMATS["e4m3"].smallest_normal * (self.core.scales == "nvfp4")
         powers = product(*([_power(scale, least) for scale in side] for side in scales))
+        sums = (total if self.core.scales == "nvfp4" else total.widened() for total in carried)
         return (
             [(size > 0).select(a * b, 0) for size, (a, b) in zip(carried[self.count :], powers, strict=True)],
-            [total.widened() * (a * b) for total, (a, b) in zip(carried, product(*scales), strict=False)],
+            [(a * b * total).widened() for (a, b), total in zip(product(*scales), sums, strict=False)],
         )
 
     def _spans(self, first: Value) -> list[Span]:
@@ -371,7 +373,7 @@ class _Stages:
 
     def _join(self, total: Value, powers: Values, sums: Values, negatives: Value | None) -> Value:
         core, (c, own) = self.core, self._total(total)
-        most = reduce(_larger, powers)
+        most = reduce(_larger, powers).widened()
         fine, coarse = reciprocal_of_power(self.unit), reciprocal_of_power(self.join_unit)
         if core.join == "fused":
             if core.groups != "one":
@@ -384,7 +386,10 @@ class _Stages:
                 exact = is_empty.select(exact, exact + steps.cast("sitofp", F64) * (most * fine))
             return self._rounded(exact) + 0.0  # an underflow is +0
         if core.join.startswith("rounded"):
-            sums = [(power > self.lowest).select(each, 0) for power, each in zip(powers, sums, strict=True)]
+            sums = [
+                (power.widened() > self.lowest).select(each, 0)
+                for power, each in zip(powers, sums, strict=True)
+            ]
             top = most.at_least(own).at_most(_ABOVE_ANY_PRODUCT)
             for quantum in [top * coarse, *[top * fine] * core.sums.format.is_narrow]:
                 sums, c = (

@@ -32,7 +32,8 @@ class Quantiser:
 
     def operands(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Autograd saves a product's operands unrounded, but its gradients need them as multiplied."""
-        if not self._arithmetic.scalings or min(a.ndim, b.ndim) < 2:
+        arithmetic = self._arithmetic
+        if not arithmetic.scalings or arithmetic.scaled_products == "all" or min(a.ndim, b.ndim) < 2:
             return a, b
         weights = [x.untyped_storage() in self._weights for x in (a, b)]
         if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):

@@ -141,6 +141,7 @@ class Arithmetic:
     activations: Format | Scaling | None = _knob(None, Scaling, "The format of a product's left operand")
     weights: Format | Scaling | None = _knob(None, Scaling, "The format of a product's right operand")
     exempt: str = _knob("", str, "The nodes, weights or modules that those two leave alone")
+    scaled_products: str = _recipe("Which products of a model take a scaled format", "weighted", "all")
     scale_rounding: str = _recipe("How an MX scale is rounded", "floor", "ceil", "even", "rceil")
     scale_order: str = _recipe("Whether two scales multiply a sum at once", "together", "in_turn")
     scale_fma: bool = _knob(True, bool, "False rounds a scaled sum before it joins the total")

@@ -34,7 +34,7 @@ Knobs = Mapping[str, Any]
 
 _GENERAL = ("rounding", "subnormals", "overflow")
 _OPERAND_KNOBS = (
-    *("activations", "weights", "exempt", "scale_rounding", "scale_order", "scale_fma"),
+    *("activations", "weights", "exempt", "scaled_products", "scale_rounding", "scale_order", "scale_fma"),
     *("promotion", "split_k", "split_scheme"),
 )
 
@@ -123,7 +123,7 @@ class Profile:
             knobs.pop("block_sum", None)
         if quantises:
             knobs |= {"native": native is not None, "unquantised": self._resolve(operator, declared, False)}
-        else:
+        elif operator:
             knobs |= {"activations": None, "weights": None}
         return self._checked(Arithmetic(**knobs, table=self.tables.get((format, operator))))
 

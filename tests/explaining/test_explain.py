@@ -154,6 +154,20 @@ def test_a_crash_has_nothing_to_explain():
     assert "since the backend crashed" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("device", "against", "change"),
+    [
+        ("mi250,format=bf16", "h100,format=bf16", "profile=mi250,format=bf16"),
+        ("blackhole,fidelity=1", "blackhole", "fidelity=1"),
+    ],
+)
+def test_another_matrix_unit_is_found(device, against, change):
+    a = np.random.default_rng(0).normal(size=(8, 32)).astype(np.float32)
+    feeds = {"a": np.c_[a, -a[:, ::-1], a * 1e-6], "b": np.r_[a.T, a.T[::-1], a.T]}
+    failure = mismatch(single_node("MatMul", feeds), feeds, f"emulator:{device}", f"reference:{against}")
+    assert change in str(failure)
+
+
 def test_every_change_has_words():
     for name in KNOBS:
         for change in _values_of(name):

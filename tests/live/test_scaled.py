@@ -132,6 +132,32 @@ def test_a_recorded_scaled_mm_runs_on_both_engines():
         assert_same_bits(np.float32(y), live)
 
 
+@pytest.mark.parametrize(
+    "profile",
+    ["b200,activations=nvfp4,weights=nvfp4", "wormhole,fidelity=1", "mi300,format=bf16", "rdna3,format=bf16"],
+)
+def test_assert_close_takes_a_unit_or_a_scaled_format_as_its_claim(profile):
+    x, w = normal(24, 512).bfloat16(), normal(512, 32).bfloat16()
+    y = torch.from_numpy(fakelowp.matmul(x, w, profile=profile))
+    fakelowp.assert_close(y, torch.matmul, x, w, profile=profile)
+    y[3] *= 1.3
+    with pytest.raises(fakelowp.Mismatch):
+        fakelowp.assert_close(y, torch.matmul, x, w, profile=profile)
+
+
+def test_assert_close_can_claim_fp8_in_and_bf16_out():
+    a, b, one = normal(24, 1024).to(FP8), normal(32, 1024).to(FP8), torch.ones(())
+
+    def product(a, b):
+        return torch._scaled_mm(a, b.T, one * 0.3, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+    with fakelowp.emulate("h100"):
+        y = product(a, b)
+    fakelowp.assert_close(y, product, a, b, profile="h100")
+    with pytest.raises(fakelowp.Mismatch):
+        fakelowp.assert_close(y * 1.02, product, a, b, profile="h100")
+
+
 def test_the_perplexity_example_quantises_as_torchao_does():
     example = runpy.run_path(str(ROOT / "examples" / "perplexity.py"))
     w = normal(48, 192).bfloat16().float()

@@ -169,7 +169,7 @@ class IntervalEngine(Engine[Any]):
         if (
             step.arithmetic.unquantised
         ):  # an operand with a format of its own is not rounded to the general one
-            kept = [*kept, *(at for at in (0, 1) if not step.reads[at])]
+            kept = [*kept, *(at for at, how in enumerate(step.reads[:2]) if not how)]
         inputs = [
             claim.input.storing(as_interval(x)) if slot and slot.format and at not in kept else x
             for at, (x, slot) in enumerate(zip(inputs, step.inputs, strict=True))
