@@ -189,14 +189,15 @@ def _chains(
         sums[...] = unit.round(start, arithmetic.for_start)
 
     def by_term(left: Array, right: Array, tile: tuple[slice, ...]) -> tuple[Array, Array]:
-        x, y = (
-            np.broadcast_to(each, (*shape, a.shape[-1]))
-            for each in (left[..., None, :], right[..., None, :, :])
-        )
-        return np.moveaxis(x[tile], -1, 0), np.moveaxis(y[tile], -1, 0)
+        """They have the axes term, batch, row and column, the last two ready to broadcast."""
+        x, y = (np.broadcast_to(each, (*shape[:-2], *each.shape[-2:])) for each in (left, right))
+        x, y = x[*tile[:-1], None], y[*tile[:-2], None, tile[-1]]
+        return np.moveaxis(x, -1, 0), np.moveaxis(y, -1, 0)
 
     exact_in = np.float32 if all(map(_products_fit_fp32, arithmetic.factor_formats)) else np.float64
-    for tile in _tiles(shape, _TERMS_AT_ONCE // max(a.shape[-1], 1)):
+    # A unit forms one block's products at a time, and passes over them so often that they should stay cached.
+    held = 32 * arithmetic.block if arithmetic.has_core else max(a.shape[-1], 1)
+    for tile in _tiles(shape, _TERMS_AT_ONCE // held):
         x, y = by_term(a, b, tile)
         if arithmetic.has_core:
             sums[tile] = tensor_core_sum(unit, sums[tile], x, y, scales and by_term(*scales, tile))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fakelowp.profiles import Rounding
-from fakelowp.reference.rounding import Array, away, exponent
+from fakelowp.reference.rounding import Array, exponent
 from fakelowp.reference.unit import Unit
 
 _NONE = -600  # the exponent of a zero, which takes no part in an alignment
@@ -61,9 +61,11 @@ def _unaligned(unit: Unit, c: Array, products: Array) -> Array:
 def _exact_sum(terms: Array) -> Array:
     """Rounded to odd in float64, so that a second rounding is harmless."""
     total = terms.sum(axis=0, initial=-0.0)
-    exponents = np.frexp(terms)[1]  # no term has over 24 bits, unless the format is wide
-    spread = exponents.max(axis=0) - exponents.min(axis=0, where=terms != 0, initial=2000)
-    is_long = (terms != np.ldexp(np.trunc(np.ldexp(terms, 24 - exponents)), exponents - 24)).any(axis=0)
+    fractions, exponents = np.frexp(terms)  # no term has over 24 bits, unless the format is wide
+    spread = exponents.max(axis=0, where=terms != 0, initial=-2000) - exponents.min(
+        axis=0, where=terms != 0, initial=2000
+    )
+    is_long = (fractions != fractions.astype(np.float32)).any(axis=0)
     for at in zip(*np.nonzero(np.isfinite(total) & ((spread > 24) | is_long)), strict=True):
         column = terms[:, *at].tolist()
         nearest = math.fsum(column)
@@ -74,7 +76,13 @@ def _exact_sum(terms: Array) -> Array:
 
 
 def _to_multiple(x: Array, power: Array, to_integer: Callable[[Array], Array]) -> Array:
-    return np.ldexp(to_integer(np.ldexp(x, -power)), power)
+    step = np.ldexp(1.0, power)
+    return to_integer(x / step) * step
+
+
+def _away(x: Array) -> Array:
+    """Half is added exactly, or else to no effect, since x is far shorter than float64."""
+    return np.trunc(x + np.copysign(0.5, x))
 
 
 def _finite(x: Array) -> Array:
@@ -94,7 +102,7 @@ def _aligned(unit: Unit, c: Array, a: Array, b: Array, scales: list[Array]) -> A
     # A product stays unnormalised: its exponent is the sum of its factors'.
     nominal = exponent(a, left.min_exponent) + exponent(b, right.min_exponent)
     products, present = a * b, (a != 0) & (b != 0)
-    negatives = np.signbit(a) != np.signbit(b)
+    negatives = (np.signbit(a) != np.signbit(b)).sum(axis=0) if arithmetic.alignment == "complement" else 0
     if arithmetic.groups == "sixteens":
         least = -6 if str(arithmetic.block_scaling) == "nvfp4" else -127
         groups = []
@@ -127,7 +135,7 @@ def _exponent_of_total(unit: Unit, c: Array) -> Array:
 
 def _groups(unit: Unit, c: Array, products: Array, exponents: Array) -> list[Group]:
     arithmetic, groups = unit.arithmetic, []
-    split, shorten = _GROUPS[arithmetic.groups], away if arithmetic.alignment == "nearest_away" else np.trunc
+    split, shorten = _GROUPS[arithmetic.groups], _away if arithmetic.alignment == "nearest_away" else np.trunc
     for terms, own in zip(split(products), split(exponents), strict=True):
         largest = own.max(axis=0, initial=max(arithmetic.min_exponent, _NONE))
         if (arithmetic.groups, arithmetic.join) == ("one", "fused"):
@@ -138,7 +146,7 @@ def _groups(unit: Unit, c: Array, products: Array, exponents: Array) -> list[Gro
     return groups
 
 
-def _joined(unit: Unit, c: Array, groups: list[Group], negatives: Array) -> Array:
+def _joined(unit: Unit, c: Array, groups: list[Group], negatives: Array | int) -> Array:
     arithmetic, accumulator = unit.arithmetic, unit.arithmetic.for_sums.format
     join, bits, lowest = arithmetic.join, arithmetic.alignment_bits, max(arithmetic.min_exponent, _NONE)
     join_bits, wide = arithmetic.join_bits or bits, c.astype(np.float64)
@@ -148,7 +156,8 @@ def _joined(unit: Unit, c: Array, groups: list[Group], negatives: Array) -> Arra
     if join == "fused":
         exact = sum(_to_multiple(x, top - bits, np.trunc) for x in (*(group.sum for group in groups), wide))
         if arithmetic.alignment == "complement":
-            opposed = (negatives != np.signbit(c)).sum(axis=0) * ((top > lowest) | (exact != 0))
+            opposed = np.where(np.signbit(c), arithmetic.block - negatives, negatives)
+            opposed *= (top > lowest) | (exact != 0)
             exact = exact - np.copysign(np.ldexp(opposed * 1.0, top - bits), wide)
         return _normalised(unit, exact) + 0.0
 
@@ -156,7 +165,7 @@ def _joined(unit: Unit, c: Array, groups: list[Group], negatives: Array) -> Arra
         sums = [np.where(group.exponent > lowest, group.sum, 0) for group in groups]
         for kept in (join_bits, bits) if accumulator.is_narrow else (join_bits,):
             sums = [_to_multiple(each, top - kept, lambda x: np.floor(x + 0.5)) for each in sums]
-            wide = _to_multiple(wide, top - kept, away)
+            wide = _to_multiple(wide, top - kept, _away)
         exact = sum(sums) + wide
         wraps = (exact == -np.ldexp(1.0, top - join_bits)) & (join == "rounded_wrapping")
         return _normalised(unit, np.where(wraps, exact * 2**27, exact)) + 0.0

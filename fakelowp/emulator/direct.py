@@ -38,4 +38,5 @@ def multiply_matrices(
 
 def multiply_codes(a: Sequence[np.ndarray], b: Sequence[np.ndarray], arithmetic: Arithmetic) -> np.ndarray:
     """Each operand is its codes and their scales, with terms along the last axis."""
-    return scaled_dot(Steps(arithmetic), *(Scaled(*map(Tensor.of, each)) for each in (a, b))).array()
+    left, right = (Scaled(*map(Tensor.of, each)) for each in (a, b))
+    return scaled_dot(Steps(arithmetic), left, right).array()

@@ -144,7 +144,7 @@ def _block_scaled(s: Steps, a: Scaled, b: Scaled, start: Tensor | None) -> Tenso
     right = b.codes.remembered(
         "scaled", lambda: _packed(joined(b).moved(np.swapaxes, -1, -2), rank, "float32")
     )
-    first = start and s.round(start, arithmetic.for_start).buffer()
+    first = s.round(start, arithmetic.for_start).buffer() if start else None
     sums = run_tensor_core(arithmetic, joined(a).buffer(), 1, right, first, s.seed(), a.codes.shape[-1])
     return Tensor.of(sums, Rounding(arithmetic.for_sums.format))
 

@@ -6,9 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fakelowp import arrays
+from fakelowp.emulator.direct import round_array, round_scaled
+from fakelowp.float_flags import default_flags
+from fakelowp.live.nodes import array_of
 from fakelowp.live.places import Places
 from fakelowp.profiles import Arithmetic
+from fakelowp.profiles.formats import Scaling
 
 _MOST_PRODUCTS = 2**16  # that wait for their backward pass
 
@@ -57,11 +60,14 @@ class Quantiser:
         operands[at] = rounded if terms_last else rounded.mT
         return operands[0], operands[1]
 
+    @default_flags
     def _rounded(self, x: Tensor, is_weight: bool) -> Tensor:
-        arithmetic = self._arithmetic
-        if not (format := arithmetic.weights if is_weight else arithmetic.activations):
+        arithmetic, side = self._arithmetic, int(is_weight)
+        format, how = (arithmetic.activations, arithmetic.weights)[side], arithmetic.for_operand(side)
+        if not format:
             return x
-        options = (
-            {"scale_rounding": arithmetic.scale_rounding} if getattr(format, "recipe", "") == "mx" else {}
-        )
-        return torch.from_numpy(arrays.round(x, format, **options)).to(x.dtype)
+        if isinstance(format, Scaling):
+            values = round_scaled(array_of(x), format, how, arithmetic.scale_rounding, arithmetic.seed)
+        else:
+            values = round_array(array_of(x), how, arithmetic.seed)
+        return torch.from_numpy(values).to(x.dtype)

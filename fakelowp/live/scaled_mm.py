@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from fakelowp.live.nodes import array_of, numpy_dtype
 from fakelowp.live.translations import Translating, translates
 from fakelowp.profiles.formats import FORMATS, Format, format_of
 
-_FP4_VALUES = np.arange(16, dtype=np.uint8).view(FORMATS["e2m1"].dtype).astype(np.float32)
+_FP4_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 
 
 def _element(x: Tensor) -> Format:
@@ -89,7 +90,7 @@ def _scaled_sums(
     if has_unit:
         given = [(array_of(x), array_of(s.expand(len(x), -1))) for x, s in zip(codes, own, strict=True)]
         c.mode.narrow += 1
-        return torch.from_numpy(np.array(default_flags(multiply_codes)(*given, arithmetic)))
+        return torch.from_numpy(np.array(default_flags(multiply_codes)(given[0], given[1], arithmetic)))
     sizes = [
         count if each.endswith("@row") else 128 if "@" in each else 16 if each == "nvfp4" else 32
         for each in formats
@@ -132,10 +133,8 @@ def _scaled_mm(
 @translates("scaled_mm_v2")
 def _scaled_mm_v2(c: Translating, a: Tensor, b: Tensor, *arguments: Any) -> Any:
     """The recipes are told by the scales' shapes, which for blocks of 128 are laid out otherwise here."""
-    scale_a, _, swizzle, scale_b, _, _, bias, out_dtype, contracted, fast = (
-        *arguments,
-        *([], False)[len(arguments) - 8 :],
-    )
+    scale_a, _, swizzle, scale_b, _, _, bias, out_dtype, *rest = arguments
+    contracted, fast = rest[0] if rest else [], any(rest[1:])
     first, second = scale_a[0], _terms_last(scale_b[0])
     is_in_128s = any(
         each.dtype == torch.float32 and each.numel() not in (1, len(x))

@@ -25,7 +25,7 @@ def _units() -> dict[Format, list[tuple[str, Guess]]]:
             phases = KNOBS["fidelity"].values[::-1] if core.knobs.get("core_products") == "phased" else [None]
             own = {"tininess": profile.knobs.get("tininess"), "accumulator": core.accumulator, **core.knobs}
             for each in moves.grid(format=core.formats, fidelity=phases, **{ROUNDED: (False, True)}):
-                units.setdefault(each["format"], []).append((profile.name, own | each))
+                units.setdefault(each["format"], []).append((profile.name, {**own, **each}))
     return units
 
 

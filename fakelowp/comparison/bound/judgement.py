@@ -109,7 +109,12 @@ class Yardstick:
         return self.plain_run[name].astype(np.float64)
 
     def grain(self, output: Array) -> _Grain:
-        return _grain(format_of(output.dtype), self.converted, self.coarsest)
+        # An interval that is slight beside a scaled format's own error is narrow, whatever the result's type.
+        scalings = self.claimed.arithmetic().scalings if isinstance(self.claimed, Profile) else []
+        formats = (self.coarsest, *(each.element for each in scalings))
+        return _grain(
+            format_of(output.dtype), self.converted, min(formats, key=lambda each: each.mantissa_bits)
+        )
 
 
 def _grain(own: Format | None, converted: Format | None, coarsest: Format) -> _Grain:
