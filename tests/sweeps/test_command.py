@@ -99,7 +99,7 @@ def test_a_sweep_with_no_conclusive_example_is_an_error(device, monkeypatch):
         raise Unsupported("no rule")
 
     monkeypatch.setattr("fakelowp.comparison.bound.judgement.enclose", no_bound)
-    report = sweep("Softmax", "--backend", "device", "--examples", 24, status=2)
+    report = sweep("Softmax", "--backend", "device", "--criterion", "bound", "--examples", 24, status=2)
     assert report["verdicts"] == {"inconclusive": 24}
     assert "conclusive" in report["error"]
 

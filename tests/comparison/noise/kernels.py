@@ -146,6 +146,25 @@ def rotary(x, angles, sign=1):
     return torch.cat([first * cos - sign * second * sin, second * cos + sign * first * sin], -1)
 
 
+def group_norm(x, g, b, groups=32, eps=1e-5):
+    return F.silu(F.group_norm(x, groups, g, b, eps))
+
+
+def decode(q, k, v, length=3000, shares=torch.repeat_interleave):
+    """One query for each of 16 heads, which share 4 heads of a cache that is partly filled."""
+    k, v = (shares(each, 4, 1) for each in (k, v))
+    unused = torch.arange(k.shape[2]) >= length
+    return (q @ k.mT / 8).masked_fill(unused, -torch.inf).softmax(-1) @ v
+
+
+def entropy(x, count=None):
+    return -(x.softmax(-1) * x.log_softmax(-1))[:, :count].sum(-1)
+
+
+def depthwise(x, w, **options):
+    return F.hardswish(F.conv2d(x, w, padding=2, groups=len(w), **options))
+
+
 MATMUL, SOFTMAX = wide(torch.matmul), wide(lambda x: x.softmax(-1))
 LAYER_NORM, SDPA = wide(layer_norm), F.scaled_dot_product_attention
 
@@ -298,6 +317,51 @@ FAMILIES = {
             "angles lose 2 bits": lambda x, angles: wide(rotary)(x, coarser(angles, 2)),
         },
         lambda x, angles: (x, 3 * angles),
+        aside=True,
+    ),
+    "group norm and SiLU": Family(
+        group_norm,
+        ((1, 128, 32, 32), (128,), (128,)),
+        {"torch's": group_norm, "fused": wide(group_norm)},
+        {
+            "16 groups": wide(partial(group_norm, groups=16)),
+            "epsilon 0.03": wide(partial(group_norm, eps=0.03)),
+            "one tile is shifted": spoilt(group_norm, (0, 77, slice(16), slice(16)), lambda y: y + 0.03),
+        },
+        lambda x, g, b: (x + 1, 1 + g / 8, b / 8),
+        aside=True,
+    ),
+    "decoding over 4,096 keys": Family(
+        decode,
+        ((1, 16, 1, 64), (1, 4, 4096, 64), (1, 4, 4096, 64)),
+        {"unfused": decode, "fused": wide(decode)},
+        {
+            "it reads to the end of a block": wide(partial(decode, length=3008)),
+            "heads are shared in turn": wide(partial(decode, shares=lambda x, n, _: x.repeat(1, n, 1, 1))),
+            "the cache loses 4 bits": lambda q, k, v: wide(decode)(q, k, coarser(v, 4)),
+        },
+        aside=True,
+    ),
+    "entropy of 8,192": Family(
+        entropy,
+        ((32, 8192),),
+        {"unfused": entropy, "fused": wide(entropy)},
+        {
+            "the last 256 left out": wide(partial(entropy, count=-256)),
+            "one row 10% off": spoilt(wide(entropy), 3, lambda y: y * 1.1),
+        },
+        aside=True,
+    ),
+    "depthwise convolution": Family(
+        depthwise,
+        ((1, 96, 28, 28), (96, 1, 5, 5)),
+        {"fused": wide(depthwise)},
+        {
+            "one filter is mirrored": wide(lambda x, w: depthwise(x, torch.cat([w[:-1], w[-1:].flip(3)]))),
+            "inputs lose 3 bits": lambda x, w: wide(depthwise)(coarser(x, 3), w),
+            "the last column is zero": spoilt(wide(depthwise), (..., -1), lambda y: y * 0),
+        },
+        lambda x, w: (x, w / 5),
         aside=True,
     ),
 }

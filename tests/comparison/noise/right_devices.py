@@ -37,6 +37,8 @@ def findings(seed, criterion="noise"):
     for index in count():
         operator, (dtype, device, claim) = choices.choice(OPERATORS), choices.choice(DEVICES)
         case = case_at(operator, seed, index, format=dtype, dtype=dtype)
+        if case.blueprint.room and choices.random() < 0.9:  # these take thirty times as long
+            continue
         if float_formats(case.graph) != {parse_format(dtype)}:  # its types claim more than the device has
             claim = f":{device}"
         finding = examine(case.graph, case.feeds, f"reference:{device}", "exact", criterion + claim)
