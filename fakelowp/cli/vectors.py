@@ -33,8 +33,15 @@ from fakelowp.cli import common
     help="hex and c add to ONNX's files.",
 )
 @click.option("--out", type=common.PATH, required=True, metavar="DIR", help="A new folder for the cases.")
+@common.json_option
 def command(
-    operators: tuple[str, ...], profile: str | None, examples: int, seed: int, format: str, out: Path
+    operators: tuple[str, ...],
+    profile: str | None,
+    examples: int,
+    seed: int,
+    format: str,
+    out: Path,
+    as_json: bool,
 ) -> None:
     """Write swept cases with their expected results, for a device that Python cannot call.
 
@@ -52,6 +59,7 @@ def command(
     ]
     loaded = load_profile(profile) if profile else None
     count = write_vectors(out, [*dict.fromkeys(names)], loaded, examples, seed, format)
-    click.echo(
-        f"Wrote {count:,} cases. When the device has left its results: fakelowp check {shlex.quote(str(out))}"
-    )
+    if as_json:
+        common.print_json({"cases": count, "out": out})
+    else:
+        click.echo(f"Wrote {count:,} cases. To judge their results: fakelowp check {shlex.quote(str(out))}")

@@ -55,6 +55,8 @@ def real_shapes(rank: int, room: int, longest: int) -> list[tuple[int, ...]]:
     """Those that fit, from the smallest. Where none does, some that are cut down."""
     shapes = sorted((shape for shape in _REAL_SHAPES if len(shape) == rank), key=prod)
     fitting = [shape for shape in shapes if prod(shape) <= room and max(shape) <= longest]
+    if room >= 2**20:  # cases with this much room are few, so they use it
+        fitting = fitting[-4:]
     side = min(longest, int(room ** (1 / rank)))
     return fitting or [tuple(min(size, side) for size in shape) for shape in shapes] or [(2,) * rank]
 

@@ -8,6 +8,7 @@ import pytest
 
 from fakelowp.sweeps.known import Known, marked
 from fakelowp.sweeps.records import Cause, Example
+from fakelowp.sweeps.triage import faults, severity
 from tests.sweeps.running import sweep
 
 
@@ -169,3 +170,22 @@ def test_a_failure_is_not_fixed_by_being_refused(device, night, dumps_are_lost):
     assert "no example of Add" in night.report["error"]
     device.refuses = ()
     assert night(status=1) == {"Add": "still failing"}
+
+
+def test_one_fault_is_one_cause_and_the_gravest_comes_first():
+    def cause(culprit, sign, verdict="wrong answer"):
+        return Cause("pair", culprit, verdict, [sign], Example(1, 1, culprit, 0, 0, ""), {culprit: 1}, 1)
+
+    causes = [
+        *(cause(each, "subnormals=flush") for each in ("Abs", "Neg")),
+        cause("Max", "NaN or infinity"),
+        *(cause("Conv", each) for each in ("sign of zero", "large error")),
+        *(cause(each, "crashed: SIGSEGV.", "crashed") for each in ("Relu", "Tanh")),
+    ]
+    assert [(severity(group[0]), [each.culprit for each in group]) for group in faults(causes)] == [
+        ("crash", ["Relu"]),
+        ("crash", ["Tanh"]),
+        ("gross error", ["Conv", "Conv"]),
+        ("NaN policy", ["Max"]),
+        ("last bits", ["Abs", "Neg"]),
+    ]
