@@ -152,7 +152,18 @@ def test_a_stochastic_sum_has_no_bias_even_below_float32s_last_bit(term, step):
     chance = term / step
     spread = abs(step) * np.sqrt(shape[1] * chance * (1 - chance))
     assert abs(sums.mean() - 2048 - shape[1] * term) < 4 * spread / np.sqrt(sums.size)
+    for lines in (sums, sums.T):  # neither rows nor columns draw alike
+        assert lines.mean(0).std() < 1.4 * spread / np.sqrt(len(lines))
+        assert abs(np.corrcoef(lines[1:].ravel(), lines[:-1].ravel())[0, 1]) < 0.03
     assert sums.std() == pytest.approx(spread, rel=0.05)
+
+
+def test_a_stochastic_sum_is_the_same_beside_one_that_overflows():
+    a, b = np.random.default_rng(0).normal(size=(2, 20, 20))
+    expected = fakelowp.matmul(a, b, profile="fp16,rounding=stochastic")
+    assert abs(expected - a @ b).max() < 0.05
+    a[0] = 60000
+    assert_same_bits(fakelowp.matmul(a, b, profile="fp16,rounding=stochastic")[1:], expected[1:])
 
 
 def test_a_stochastic_sum_does_not_stall():

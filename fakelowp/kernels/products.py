@@ -13,7 +13,7 @@ from fakelowp.kernels import operations
 from fakelowp.kernels.emitter import I32, Emitter, Value
 from fakelowp.kernels.packing import PANEL_VECTORS, Packed
 from fakelowp.kernels.programs import ELEMENTS
-from fakelowp.kernels.rounding import flushed
+from fakelowp.kernels.rounding import binade, flushed, reciprocal_of_power, uniform
 from fakelowp.kernels.schedules import Order, ScheduleRunner, schedule
 from fakelowp.kernels.tiles import Layout, Tiles, run_tiles
 from fakelowp.profiles import Rounding
@@ -21,7 +21,7 @@ from fakelowp.profiles.formats import FP16, FP32, FP64, Format
 
 # A NaN that no arithmetic makes. In a left operand it marks padding whose product is +0.
 HOLE_BITS = 0x7FC0_0A5E
-_SCALE, _TRUNCATING_SCALE = 2.0**100, 2.0**112
+_SCALE, _FULL_SCALE = 2.0**100, 2.0**112  # at the second, float32 overflows just where fp16 does
 
 
 class Summation(NamedTuple):
@@ -44,9 +44,11 @@ class Summation(NamedTuple):
         return halves and not self.sums.flushes_below
 
     @property
-    def truncates_halves(self) -> bool:
-        roundings = (self.products, self.sums, self.totals)
-        return self.operands == FP16 and all(each == Rounding(FP16, "toward_zero") for each in roundings)
+    def half_mode(self) -> str:
+        """The mode in which fp16 products and sums are all rounded, if it has a quick form of its own."""
+        mode, roundings = self.sums.mode, (self.products, self.sums, self.totals)
+        is_plain = self.operands == FP16 and all(each == Rounding(FP16, mode) for each in roundings)
+        return mode if is_plain and mode in _QUICK else ""
 
 
 def dtype_for(format: Format) -> str:
@@ -82,14 +84,32 @@ def _top_bits(x: Value) -> Value:
     return (x.bits & -(2**13)).as_float()
 
 
-def _add_truncated_halves(total: Value, term: Value) -> Value:
-    """Both are kept so large that float32 overflows just where fp16 does, and the tile starts again.
+def _truncated_product(a: Value, b: Value) -> Value:
+    return _top_bits((a * (1 / FP16.smallest) * b).intrinsic("trunc")) * (_FULL_SCALE * FP16.smallest)
 
-    float32's own rounding matters only where it swallows the whole of a term of the other sign.
-    """
+
+def _truncated_sum(total: Value, term: Value) -> Value:
+    """float32's own rounding matters only where it swallows the whole of a term of the other sign."""
     nearly = total + term
     swallowed = (total * term < 0) & ((nearly - total) * (nearly - term)).equals(0)
     return _top_bits((nearly.bits + swallowed.cast("sext", I32)).as_float())
+
+
+def _drawn_product(a: Value, b: Value) -> Value:
+    quantum = binade(exact := a * b).at_least(FP16.smallest_normal) * 2.0**-10
+    whole = (steps := exact * reciprocal_of_power(quantum)).intrinsic("floor")
+    return (whole + (uniform(a) < steps - whole).select(a.like(1), 0)) * (quantum * _FULL_SCALE)
+
+
+def _drawn_sum(total: Value, term: Value) -> Value:
+    nearly, error = operations.two_sum(total, term)
+    quantum = binade((nearly.bits + (nearly * error < 0).cast("sext", I32)).as_float()) * 2.0**-10
+    whole = (steps := nearly * (scale := reciprocal_of_power(quantum))).intrinsic("floor")
+    return (whole + (error.times_plus(scale, steps - whole) + uniform(total)).intrinsic("floor")) * quantum
+
+
+# Each gives products and sums at the full scale, and is right wherever the result is finite and not zero.
+_QUICK = {"toward_zero": (_truncated_product, _truncated_sum), "stochastic": (_drawn_product, _drawn_sum)}
 
 
 def _cheapened(rounding: Rounding) -> Rounding:
@@ -103,8 +123,8 @@ def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
     operands, products, sums, totals, has_holes = summation
     tiles = Tiles(e, layout, (operands, operands), products, sums)
     runner = ScheduleRunner(e, ELEMENTS[layout.result], layout.rows * PANEL_VECTORS)
-    truncates = summation.truncates_halves
-    scale = _TRUNCATING_SCALE if truncates else _SCALE
+    quick = _QUICK.get(summation.half_mode)
+    scale = _FULL_SCALE if quick else _SCALE
 
     def accumulate(optimistic: bool, total: Value, a: Value, b: Value) -> Value:
         if has_holes:
@@ -112,9 +132,8 @@ def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
             a, b = (hole.select(0, factor).known(operands) for factor in (a, b))
         if products is None:
             return operations.multiply_add(a, b, total, rounding=sums)
-        if optimistic and truncates:
-            steps = (a * (1 / FP16.smallest) * b).intrinsic("trunc")
-            return _add_truncated_halves(total, _top_bits(steps) * (scale * FP16.smallest))
+        if optimistic and quick:
+            return quick[1](total, quick[0](a, b))
         if optimistic:
             return _add_scaled_halves(
                 total, operations.multiply(a, b, rounding=_cheapened(products)), _SCALE, sums
@@ -123,7 +142,9 @@ def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
 
     def term(optimistic: bool, k: Value, *partial_sums: Value) -> list[Value]:
         updated, (rows, columns) = [], tiles.factors(k)
-        if not optimistic and any(each and each.mode != "nearest_even" for each in (products, sums)):
+        if (not optimistic or sums.mode == "stochastic") and any(
+            each and each.mode != "nearest_even" for each in (products, sums)
+        ):
             # The steps of such a rounding wait on each other, so two are made side by side.
             both = columns[0].beside(columns[1])
             for place, a in zip(range(0, len(partial_sums), 2), rows, strict=True):
@@ -136,9 +157,9 @@ def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
         return updated
 
     def join(optimistic: bool, rounding: Rounding, a: Value, b: Value, number: Value, place: Value) -> Value:
-        if optimistic:
-            return _add_truncated_halves(a, b) if truncates else _add_scaled_halves(a, b, 1, rounding)
         tiles.seed_randomness(number, place)
+        if optimistic:
+            return quick[1](a, b) if quick else _add_scaled_halves(a, b, 1, rounding)
         return operations.add(a.known(sums.format), b.known(sums.format), rounding=rounding)
 
     def run(optimistic: bool, start: list[Value]) -> list[Value]:
@@ -148,8 +169,14 @@ def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
     def optimistic_first(start: list[Value]) -> list[Value]:
         results = [total * (1 / scale) for total in run(True, [each * scale for each in start])]
         doubts = [~(abs(each) < math.inf) for each in results]
-        if any(each and each.subnormals == "flush" for each in (products, sums, totals)):
-            doubts += [each.equals(0) for each in results]
-        return e.branch(reduce(or_, doubts).any(), lambda: run(False, start), lambda: results, rare=True)
+        loses_signs = any(each and each.subnormals == "flush" for each in (products, sums, totals))
+        if loses_signs or sums.mode == "stochastic":
+            doubts = [doubt | each.equals(0) for doubt, each in zip(doubts, results, strict=True)]
 
-    tiles.for_each(optimistic_first if summation.adds_halves or truncates else partial(run, False))
+        def carefully() -> list[Value]:
+            """The two forms draw differently, so the other sums stand: none may depend on its tile."""
+            return [*map(Value.select, doubts, run(False, start), results)]
+
+        return e.branch(reduce(or_, doubts).any(), carefully, lambda: results, rare=True)
+
+    tiles.for_each(optimistic_first if summation.adds_halves or quick else partial(run, False))

@@ -9,8 +9,7 @@ from fakelowp.profiles.formats import BF16, FP16, FP32, FP64, Format
 
 _GOLDEN = -0x61C8864680B583EB  # this and the next two are SplitMix64's, as signed numbers
 _MIXERS = ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15))
-_SHORT_MIXERS = ((16, -0x7A143595), (13, -0x3D4D51CB))  # MurmurHash3's
-_SHORT_STEP = 0x2C92_77B5
+_SHORT_MIXER, _SHORT_STEP = -0x7A14_3595, 0x2C92_77B5
 
 
 def carrier(x: Value) -> Format:
@@ -119,13 +118,14 @@ def _round_generally(x: Value, rounding: Rounding, rest: Value | None) -> Value:
     return result + 0.0 if format.specials == "fnuz" else result
 
 
-def draw_quickly(key: Value, first_position: Value, lanes: int) -> None:
-    """A matrix product draws for every term, so it hashes just 32 bits, and steps on from that hash."""
-    emitter, step = key.emitter, _GOLDEN >> 32
-    state = emitter.vector([emitter.constant(I32, lane * step % 2**32) for lane in range(lanes)])
-    state += (first_position * step + (_mixed(key) >> 32)).cast("trunc", I32)
-    for shift, multiplier in _SHORT_MIXERS:
-        state = (state ^ (state >> shift)) * multiplier
+def hashed(positions: Value) -> Value:
+    return (_mixed(positions * _GOLDEN) >> 32).cast("trunc", I32)
+
+
+def draw_quickly(key: Value, hashes: Value) -> None:
+    """A matrix product draws for every term, so it hashes each column once, and stirs just 32 bits."""
+    emitter, state = key.emitter, hashes + (_mixed(key) >> 32).cast("trunc", I32)
+    state = (state ^ (state >> 15)) * _SHORT_MIXER
     states = (state * pow(_SHORT_STEP, count, 2**31) for count in itertools.count())
     emitter.quick_draws = (((each >> 9) | 0x3F80_0000).as_float() - (1 - 2.0**-24) for each in states)
 

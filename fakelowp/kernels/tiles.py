@@ -16,7 +16,7 @@ from fakelowp.kernels.emitter import F64, Emitter, Value, Values
 from fakelowp.kernels.jit import Generator, launch
 from fakelowp.kernels.packing import PANEL_VECTORS, Packed
 from fakelowp.kernels.programs import ELEMENTS, item_size, name_of
-from fakelowp.kernels.rounding import draw_quickly
+from fakelowp.kernels.rounding import draw_quickly, hashed
 from fakelowp.profiles import Rounding
 from fakelowp.profiles.formats import Format
 
@@ -108,7 +108,10 @@ class Tiles:
             def tile(panel: Value) -> None:
                 panel_bytes = self.terms * (width * item_size(self._right))
                 self._panel = panels + e.word(panel_batches, batch) + panel * panel_bytes
-                self._corner = (batch << 32) + row_tile * self._rows, panel * width
+                self._first_row = (batch << 32) + row_tile * self._rows
+                if self._is_random:
+                    firsts = (panel * width + vector * e.width for vector in range(PANEL_VECTORS))
+                    self._hashes = [hashed(e.iota() + first) for first in firsts]
                 corner = ((batch * row_tiles + row_tile) * self._rows * panel_count + panel) * width
                 addresses = [
                     result + (corner + panel_count * (row * width) + vector * e.width) * size
@@ -153,6 +156,7 @@ class Tiles:
         """Ties stochastic rounding to the element and the addition, not to the tile."""
         if not self._is_random:
             return
-        row, column = self._corner
-        key = self._seed + number + (row + place // PANEL_VECTORS) * 0x2545F4914F6CDD1D
-        draw_quickly(key, column + place % PANEL_VECTORS * self._e.width, vectors * self._e.width)
+        key = self._seed + number + (self._first_row + place // PANEL_VECTORS) * 0x2545F4914F6CDD1D
+        left, right = self._hashes
+        is_right = (number.like(place) % PANEL_VECTORS).equals(1)
+        draw_quickly(key, left.beside(right) if vectors == 2 else is_right.select(right, left))

@@ -27,7 +27,8 @@ for name in ("fp16", "bf16", "e4m3"):
     for mode in ("nearest_even", "up", "stochastic"):
         add(fakelowp.round(x, name, rounding=mode))
 a, b = rng.normal(size=(2, 45, 45))
-for profile in ("fp16", "fp16,fma=true", "nnpi", "fp32", "bf16", "h100", "fp16,rounding=stochastic,lanes=2"):
+for profile in ("fp16", "fp16,fma=true", "nnpi", "fp32", "bf16", "h100", "fp16,rounding=stochastic,lanes=2",
+                "mi300", "wormhole", "arm,format=bf16", "b200,format=nvfp4"):
     add(fakelowp.matmul(a, b, profile=profile))
 for operator in ("Sigmoid", "SpatialBN", "LayerNorm", "SparseLengthsReduce", "Int8Quantize", "Conv", "Round"):
     for index in range(11):
