@@ -115,6 +115,12 @@ def test_every_product_agrees_and_lies_within_its_bound(profile):
             assert_within_the_bound(profile, case.graph, case.feeds)
 
 
+def test_scan_blames_a_low_fidelity_and_not_the_format():
+    feeds = dict(zip("ab", np.random.default_rng(0).normal(size=(2, 32, 32)).astype(np.float32), strict=True))
+    (finding,) = fakelowp.scan(single_node("MatMul", feeds), feeds, "wormhole,fidelity=1").harmful
+    assert "fidelity=1" in finding.detail
+
+
 def test_the_bound_tells_a_low_fidelity_from_a_high_one():
     feeds = dict(
         zip("ab", np.random.default_rng(0).uniform(1, 2, (2, 16, 16)).astype(np.float32), strict=True)

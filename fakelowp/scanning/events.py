@@ -158,6 +158,14 @@ class Diagnosis:
         elif self._arithmetic.activations or self._arithmetic.weights:
             detail = "they are rounded to {} and {}".format(*self._arithmetic.operand_formats)
             yield Event("rounding", "operands", self._input_scale(), detail)
+        elif (
+            self._arithmetic.has_core
+            and self._arithmetic.core_products == "phased"
+            and self._arithmetic.fidelity == 1
+        ):
+            yield Event(
+                "rounding", "operands", self._input_scale(), "fidelity=1 reads only their leading bits"
+            )
 
     def _overflows(self) -> Iterator[Event]:
         for step in self._trial.steps:
