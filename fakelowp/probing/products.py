@@ -31,10 +31,15 @@ _TO_LEARN_FROM = ((2, 6, 3), (5, 6, 3), (19, 4, 2))
 _TO_TEST_ON = ((1, 3, 2), (3, 5, 3), (8, 5, 3), (33, 4, 2), (130, 3, 2), (1030, 2, 1))
 
 
-def outline(device: Multiplier, rng: np.random.Generator) -> tuple[KnobSearch[Products], Sieve, Guess]:
-    """A first guess, which has the format. It comes from sums of one term, which have no order."""
+def _require_a_product(device: Multiplier) -> None:
+    """RDNA3 is a step off even here."""
     if not np.allclose(device(np.eye(2)[::-1], np.array([[1, 0], [-2, 1]])), [[-2, 1], [1, 0]], 1e-6, 1e-6):
         raise Error("it does not multiply matrices: even a product of small whole numbers is wrong")
+
+
+def outline(device: Multiplier, rng: np.random.Generator) -> tuple[KnobSearch[Products], Sieve, Guess]:
+    """A first guess, which has the format. It comes from sums of one term, which have no order."""
+    _require_a_product(device)
     singles = Products.measured(device, experiments.single_products(rng))
     search, sieve = KnobSearch(rng, _EFFORT, [singles]), Sieve(device, singles, rng, _SIEVE_EFFORT)
     guess = search.fit(_FIRST_GUESS, (moves.general, moves.formats_together))
@@ -47,6 +52,7 @@ def outline(device: Multiplier, rng: np.random.Generator) -> tuple[KnobSearch[Pr
 def learn_product(
     device: Multiplier, rng: np.random.Generator, may_be_accumulators: bool = False
 ) -> tuple[Guess, MatchRate]:
+    _require_a_product(device)
     for name, guess in known_units(device):
         trial, failed = _tested(device, guess, rng)
         if not failed:
