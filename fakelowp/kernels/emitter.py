@@ -294,7 +294,8 @@ class Emitter:
                 self._module, ir.FunctionType(types[0], types), f"rare{len(self._outlined)}"
             )
             function.linkage = "internal"
-            function.calling_convention = "preserve_allcc"  # so the hot loop spills nothing for it
+            if not self.target.is_arm:  # there LLVM aborts on some functions of this convention
+                function.calling_convention = "preserve_allcc"  # so the hot loop spills nothing for it
             function.attributes.add("noinline")
             caller, self.builder = self.builder, ir.IRBuilder(function.append_basic_block())
             self.builder.ret(body(*(Value(self, each) for each in function.args)).ir)

@@ -24,7 +24,7 @@ class Target:
     features: tuple[str, ...]
 
     @property
-    def _is_arm(self) -> bool:
+    def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
@@ -34,11 +34,11 @@ class Target:
 
     @property
     def converts_half(self) -> bool:
-        return self._is_arm or "+f16c" in self.features
+        return self.is_arm or "+f16c" in self.features
 
     @property
     def has_fma(self) -> bool:
-        return self._is_arm or "+fma" in self.features
+        return self.is_arm or "+fma" in self.features
 
     def machine(self) -> llvm.TargetMachine:
         features = ",".join(self.features)
