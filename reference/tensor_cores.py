@@ -6,6 +6,7 @@ Terms lie along the first axis, and are held in float64, where every step but th
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -154,7 +155,8 @@ def _joined(unit: Unit, c: Array, groups: list[Group], negatives: Array | int) -
     top = np.maximum(np.maximum(largest, _exponent_of_total(unit, c)), lowest)
 
     if join == "fused":
-        exact = sum(_to_multiple(x, top - bits, np.trunc) for x in (*(group.sum for group in groups), wide))
+        terms = (*(group.sum for group in groups), wide)
+        exact = reduce(np.add, (_to_multiple(x, top - bits, np.trunc) for x in terms))
         if arithmetic.alignment == "complement":
             opposed = np.where(np.signbit(c), arithmetic.block - negatives, negatives)
             opposed *= (top > lowest) | (exact != 0)
@@ -170,7 +172,7 @@ def _joined(unit: Unit, c: Array, groups: list[Group], negatives: Array | int) -
         wraps = (exact == -np.ldexp(1.0, top - join_bits)) & (join == "rounded_wrapping")
         return _normalised(unit, np.where(wraps, exact * 2**27, exact)) + 0.0
 
-    block = sum(_to_multiple(group.sum, largest - bits, np.floor) for group in groups)
+    block = reduce(np.add, (_to_multiple(group.sum, largest - bits, np.floor) for group in groups)) + 0.0
     if join == "added":
         return unit.add(c, _normalised(unit, block), arithmetic.for_sums)
 

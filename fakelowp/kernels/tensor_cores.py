@@ -342,7 +342,7 @@ class _Stages:
                 counts = self._group_sums(span, extreme, scales, phase)
                 sums = [count * reciprocal_of_power(unit) for count, unit in zip(counts, units, strict=True)]
                 if core.scales:  # a scale that is NaN
-                    sums = [total + w * 0 for total, w in zip(sums, weights, strict=True)]
+                    sums = [total + w * 0 for total, w in zip(sums, weights, strict=True) if w]
                 groups.append((powers, sums))
             return self._joined(first, totals, groups, first + phase if phase else first)
 
@@ -436,7 +436,7 @@ class _Stages:
             return self.e.branch(reduce(or_, unusual).any(), again, lambda: results, rare=True)
 
         def one_pass(phase: Value | None, *totals: Value) -> list[Value]:
-            weight, groups = phase and _weight_of(phase).cast("fptrunc", F32), []
+            weight, groups = _weight_of(phase).cast("fptrunc", F32) if phase else None, []
             for span, powers in zip(spans, largest, strict=True):
                 powers = [power * weight for power in powers] if weight else powers
                 counts = self._counts(span, [reciprocal_of_power(power) * unit for power in powers], phase)

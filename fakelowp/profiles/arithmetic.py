@@ -211,7 +211,7 @@ class Arithmetic:
     @cached_property
     def factor_formats(self) -> tuple[Format, Format]:
         """Those of the numbers that are really multiplied."""
-        left, right = (getattr(each, "element", each) for each in self.operand_formats)
+        left, right = (each.element if isinstance(each, Scaling) else each for each in self.operand_formats)
         return (left, right) if self.native else (self.format, self.format)
 
     def leaves_alone(self, *names: str) -> bool:
