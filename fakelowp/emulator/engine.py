@@ -82,6 +82,6 @@ def _table(op: str, attributes: Any, arithmetic: Arithmetic, known: Rounding | N
     if "stochastic" in vars(arithmetic).values():
         return None
     with recording(None):
-        x = Tensor.of(np.arange(_CODES, dtype=np.uint16).view(known.format.dtype), known)
+        x = Tensor.of(np.arange(_CODES, dtype=np.uint16).view(np.dtype(known.format.dtype)), known)
         y = lowers.all[op](Steps(arithmetic), x, **dict(attributes))
         return Table.of(known.format, y.buffer()) if _is_costly(y) and y.format == known.format else None

@@ -44,7 +44,7 @@ def from_torch(model: Callable[..., Any], feeds: Mapping[str, Any]) -> tuple[Gra
     name = getattr(model, "__name__", type(model).__name__)
     _refuse_compiled_parts(module)
     _warn_of_training(module)
-    arguments, keywords = _arguments(module.forward if model is module else model, feeds, name)
+    arguments, keywords = _arguments(getattr(model, "forward", model), feeds, name)
     parameters = (each for each in module.parameters() if each.is_floating_point())
     real = getattr(next(parameters, None), "dtype", None)
     # Tensors become the graph's inputs in this order; other arguments are built into it.

@@ -88,9 +88,9 @@ def _embedding_bag(c: Translating, table: Tensor, ids: Tensor, starts: Tensor, *
 
 @translates("embedding_bag_backward")
 def _embedding_bag_backward(c: Translating, dy: Tensor, ids: Tensor, starts: Tensor, *rest: Any) -> Any:
-    _, sizes, _, count, by_frequency, mode, is_sparse, weights, padding = (*rest, -1)[:9]
+    _, sizes, _, count, by_frequency, mode, is_sparse, weights, *padding = rest
     if by_frequency or is_sparse or mode == 2:
         return NotImplemented
     rows = (dy / sizes[: len(dy), None].clamp(min=1) if mode else dy)[_bags(ids, starts)]
     rows = rows if weights is None else rows * weights[:, None]
-    return torch.ops.aten.embedding_dense_backward(rows, ids, count, padding, False)
+    return torch.ops.aten.embedding_dense_backward(rows, ids, count, (*padding, -1)[0], False)
