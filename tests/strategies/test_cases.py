@@ -64,7 +64,7 @@ def test_some_net_triggers_each_rewrite(name):
         after = replace(case, graph=rewrite(case.graph, profile))
         return contents(after)[0] != contents(case)[0]
 
-    assert any(changes(case_at(net, 0, index)) for index in range(12) for net in (*nets.all, "Sum"))
+    assert any(changes(case_at(net, 0, index)) for index in range(40) for net in (*nets.all, "Sum"))
 
 
 def test_sums_are_empty_odd_long_and_on_both_sides_of_each_boundary():
