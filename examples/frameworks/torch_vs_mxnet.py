@@ -50,7 +50,7 @@ def main(arguments=None):
     parser.add_argument("--layer", action="append", choices=LAYERS, help="only this one; may be repeated")
     parser.add_argument("--backend", default="torch")
     parser.add_argument("--against", default="mxnet")
-    parser.add_argument("--criterion", default="bound")
+    parser.add_argument("--criterion")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--small", action="store_true", help="use small batches and images")
     options = parser.parse_args(arguments)

@@ -138,3 +138,10 @@ def test_the_cuda_provider_is_told(monkeypatch, options, tf32, gemm):
 def test_bad_settings_are_refused(text, message):
     with pytest.raises(fakelowp.Error, match=message):
         real_backend(text)
+
+
+def test_switches_that_torchs_test_utilities_froze_are_set_all_the_same(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.backends.m, "__allow_nonbracketed_mutation_flag", False)
+    assert torch.backends.flags_frozen()
+    assert fakelowp.check(PRODUCT, FEEDS, "torch,isolate=false").ok

@@ -101,7 +101,7 @@ def test_the_header_the_binding_and_dlpack_agree_on_every_offset(with_dlpack, tm
     }
     lines = [f'_Static_assert(FLP_VERSION == {abi.VERSION} && FLP_MAX_RANK == {abi.MAX_RANK}, "constants");']
     for kind in ("Tensor", "Attribute", "Call", "Kernel", "Operator", "Node", "Graph", "Backend", "Library"):
-        structure, name = getattr(abi, kind), f"flp_{kind.lower()}"
+        structure, name = getattr(abi, f"C{kind}"), f"flp_{kind.lower()}"
         lines.append(f'_Static_assert(sizeof({name}) == {ctypes.sizeof(structure)}, "{name}");')
         for field, _ in structure._fields_:
             member = f"{nested[field]}.{field}" if field in nested else field

@@ -47,11 +47,12 @@ def test_the_order_of_a_convolution(order, expected):
     assert run(f"reference:fp16,conv_order={order}", "Conv", x, ones((1, 2, 2), np.float32)) == expected
 
 
-@pytest.mark.parametrize("profile", ["fp16", "h100"])
-def test_skipped_padding_ignores_its_weight(profile):
+@pytest.mark.parametrize("engine", ["reference", "emulator"])
+def test_skipped_padding_ignores_its_weight_except_on_a_matrix_unit(engine):
     operands = [[[2]]], [[[np.inf, 3]]]
-    assert np.isnan(run(f"reference:{profile}", "Conv", *operands, pads=(1, 0)))
-    assert run(f"reference:{profile},padding=skip", "Conv", *operands, pads=(1, 0)) == 6
+    assert np.isnan(run(f"{engine}:fp16", "Conv", *operands, pads=(1, 0)))
+    assert run(f"{engine}:fp16,padding=skip", "Conv", *operands, pads=(1, 0)) == 6
+    assert np.isnan(run(f"{engine}:h100,padding=skip", "Conv", *operands, pads=(1, 0)))
 
 
 def test_maxima_order_zeros_and_keep_nan():

@@ -160,7 +160,10 @@ def oracle(graph, feeds):
 
 
 @pytest.mark.parametrize("op", [name for name in SINGLE if name not in TESTED_APART])
-def test_it_gives_what_onnx_gives(op):
+def test_it_gives_what_onnx_gives(op, monkeypatch):
+    monkeypatch.setenv(
+        "FAKELOWP_THREADS", "1"
+    )  # each of ONNX Runtime's quantises its own rows of an LSTM's state
     assert op in OTHERS or op in operators()
     # The oracles add the zero point before they round, or round the multiplier, and so break ties otherwise.
     requantises = Trait.QUANTISES | Trait.DEQUANTISES in OPERATORS.all[op].traits

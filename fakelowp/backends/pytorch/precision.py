@@ -16,6 +16,8 @@ _ENVIRONMENT = ("NVIDIA_TF32_OVERRIDE", "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFA
 _MATMUL = "float32_matmul_precision"
 _SDPA = "cuda.allow_fp16_bf16_reduction_math_sdp"
 _lock = threading.RLock()
+# Importing torch's own test utilities freezes the switches for all but those who put them back.
+_unfrozen = getattr(torch.backends, "__allow_nonbracketed_mutation")
 
 
 class TorchSettings:
@@ -76,7 +78,8 @@ def _write(name: str, value: Any) -> None:
     elif name == _SDPA:
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(value)
     else:
-        setattr(*_place(name), value)
+        with _unfrozen():
+            setattr(*_place(name), value)
 
 
 def _restore(name: str, value: Any) -> None:

@@ -52,13 +52,13 @@ class CTensor(Structure):
     )
 
 
-class Attribute(Structure):
+class CAttribute(Structure):
     _fields_ = (*_fields(c_char_p, "name text"), ("numbers", POINTER(ctypes.c_double)), ("count", c_int64))
 
 
 class CCall(Structure):
     _fields_ = (
-        ("attributes", POINTER(Attribute)),
+        ("attributes", POINTER(CAttribute)),
         *_fields(c_int32, "num_inputs num_outputs"),
         *_fields(POINTER(CTensor), "inputs outputs output_gradients input_gradients"),
         *_fields(c_void_p, "state stream"),
@@ -87,7 +87,7 @@ class COperator(Structure):
 class CNode(Structure):
     _fields_ = (
         *_fields(c_char_p, "op name"),
-        ("attributes", POINTER(Attribute)),
+        ("attributes", POINTER(CAttribute)),
         *_fields(c_int32, "num_inputs num_outputs"),
         *_fields(POINTER(POINTER(CTensor)), "inputs outputs"),
     )
@@ -95,7 +95,7 @@ class CNode(Structure):
 
 class CGraph(Structure):
     _fields_ = (
-        ("options", POINTER(Attribute)),
+        ("options", POINTER(CAttribute)),
         *_fields(c_int32, "num_nodes num_inputs num_outputs"),
         ("nodes", POINTER(CNode)),
         *_fields(POINTER(POINTER(CTensor)), "inputs outputs"),
@@ -165,14 +165,14 @@ def describe(array: Any, device: Device | None = None) -> CTensor:
 
 
 def describe_attributes(values: Mapping[str, Any]) -> Any:
-    return array_of(Attribute, [*(_attribute(name, value) for name, value in values.items()), Attribute()])
+    return array_of(CAttribute, [*(_attribute(name, value) for name, value in values.items()), CAttribute()])
 
 
-def _attribute(name: str, value: Any) -> Attribute:
+def _attribute(name: str, value: Any) -> CAttribute:
     items = [text_of(each) if isinstance(each, bytes) else each for each in np.ravel(value).tolist()]
     try:
         numbers = [float({"true": 1, "false": 0}.get(str(item).lower(), item)) for item in items]
     except (TypeError, ValueError):
         numbers = []
     text = ",".join(map(str, items)).encode(errors="replace")
-    return Attribute(name.encode(), text, array_of(ctypes.c_double, numbers), len(numbers))
+    return CAttribute(name.encode(), text, array_of(ctypes.c_double, numbers), len(numbers))
