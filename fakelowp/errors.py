@@ -60,5 +60,5 @@ def unknown(kind: str, name: str, choices: Iterable[str], where: str = "", other
     if nearest:
         return Error(f"{message}; did you mean {by_lower_case[nearest[0]]!r}?")
     names = sorted(by_lower_case.values())
-    listed = ", ".join(names[:16]) + (", ..." if len(names) > 16 else "")
+    listed = ", ".join(names if len(names) <= 32 else [*names[:16], "..."])
     return Error(f"{message}; choose from {listed}{otherwise}" if names else message)

@@ -16,7 +16,7 @@ from fakelowp.float_flags import default_flags
 COMMANDS = {
     "sweep": "Compare two backends on generated cases, and shrink what fails.",
     "run": "Run a model on one backend and save its outputs.",
-    "check": "Compare two backends on a model.",
+    "check": "Compare two backends on a model, or judge saved results.",
     "vectors": "Write cases for a device that Python cannot call.",
     "replay": "Run a dumped failure again.",
     "explain": "Find the arithmetic that gives a dump's recorded outputs.",
@@ -24,7 +24,7 @@ COMMANDS = {
     "scan": "Find where a model breaks in low precision, and why.",
     "fix": "Keep a few nodes in fp32 so that a model works.",
     "probe": "Learn a backend's arithmetic and write its profile.",
-    "list": "Show operators, profiles and backends.",
+    "list": "Show operators, profiles, knobs and backends.",
 }
 
 BAD_INPUT = 2
@@ -81,6 +81,6 @@ def main() -> None:
     """Computes on a CPU, bit for bit, what a low-precision accelerator computes, and tests real
     compilers and devices against that.
 
-    The exit status is 0 for agreement, 1 for a mismatch or a finding, 2 for bad input or output that cannot
-    be written, and 3 for a fault in fakelowp itself.
+    The exit status is 0 for agreement; 1 for a mismatch or a finding; 2 for bad input, output that cannot
+    be written, or a comparison that showed nothing; and 3 for a fault in fakelowp itself.
     """

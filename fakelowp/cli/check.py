@@ -11,12 +11,12 @@ from fakelowp.errors import Error
 
 @click.command("check")
 @common.model_argument
-@click.option("--inputs", type=common.PATH, help="A file or a folder of tensors.", show_default="drawn")
+@click.option("--inputs", type=common.PATH, help=f"The inputs: {common.TENSORS}.", show_default="drawn")
 @common.backend_option(None, "FAKELOWP_BACKEND, or emulator:nnpi")
 @common.against_option
 @common.criterion_option
 @click.option("--gradients", is_flag=True, help="Compare gradients too, for drawn output gradients.")
-@click.option("--output-gradients", type=common.PATH, help="Compare gradients too, for these.")
+@click.option("--output-gradients", type=common.PATH, help="Compare gradients too, for those in this file.")
 @common.seed_option
 @common.fallback_option
 @common.library_option
@@ -42,6 +42,7 @@ def command(
 
     A failure is cut down to the first node at which they diverge, explained, and dumped.
     MODEL may also be a folder from `fakelowp vectors`, in which a device has left its results.
+    The exit status is 1 for a failure, and 2 if the case is unsupported or inconclusive.
     """
     if model.is_dir():
         if any((init_net, inputs, backend, gradients, output_gradients, fallback, actual)):
@@ -85,17 +86,17 @@ def _check_folder(folder: Path, against: str | None, criterion: str | None, as_j
     from fakelowp.sweeps.vectors import check_vectors
 
     summary, missing = check_vectors(folder, against, criterion)
-    lacking = "".join(
-        f"results missing or unreadable: {len(missing):,}; the first is in {data}: {why}"
-        for data, why in [*missing.items()][:1]
-    )
+    problem = summary.futility
+    if missing:
+        data, why = next(iter(missing.items()))
+        problem = f"results missing or unreadable: {len(missing):,}; the first is in {data}: {why}"
     if as_json:
-        ok = not (missing or summary.alarms or summary.futility)
+        ok = not (problem or summary.alarms)
         common.print_json(
             summary.to_json() | {"ok": ok, "missing": {str(data): why for data, why in missing.items()}}
         )
     elif summary.cells:
         print_summary(summary, common.console())
-    if problem := lacking or summary.futility:
+    if problem:
         common.fail(problem, 1 if summary.alarms else BAD_INPUT)
     common.finish(bool(summary.alarms))

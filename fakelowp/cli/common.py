@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)  # the readers give the message
+TENSORS = "an .npz, .npy, .pb or .safetensors file, or a folder of them"
 _JSON = "fakelowp.json"
 
 
@@ -28,7 +29,7 @@ def model_argument(command: Command) -> Command:
 
 
 def backend_option(default: str | None, shown: str | bool = True) -> Callable[[Command], Command]:
-    described = "The backend, as name[:profile][,knob=value...]."
+    described = "The backend, as name[:profile][,option=value...]."
     return click.option("--backend", metavar="B", default=default, show_default=shown, help=described)
 
 
@@ -48,7 +49,12 @@ fallback_option = click.option(
     "--fallback", metavar="B", help="Run unsupported operators on this backend, such as onnxruntime."
 )
 seed_option = click.option(
-    "--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="S", help="Seeds whatever is drawn."
+    "--seed",
+    type=click.IntRange(0, 2**63 - 1),
+    default=0,
+    show_default=True,
+    metavar="S",
+    help="Seeds what is drawn.",
 )
 
 
@@ -148,11 +154,20 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], title: st
     console().print(table)
 
 
-def refuse_overwriting(option: str, output: Path, *read: Path | None) -> None:
-    if output.is_dir() or (
-        output.exists() and any(each and each.exists() and output.samefile(each) for each in read)
-    ):
-        raise Error(f"{output} is a folder or one of the files to read; choose another {option}")
+def check_output(option: str, output: Path, *needed: Path | None) -> None:
+    """Before the work starts, refuses a place that cannot be written or that holds a `needed` file."""
+    place = Path(os.path.realpath(output))
+    if place.is_dir() or any(each and _same_file(place, each) for each in needed):
+        raise Error(f"{output} is a folder or a file that the command needs; choose another {option}")
+    folder = next(each for each in output.absolute().parents if each.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise Error(f"cannot write {output}: {folder} is not a writable folder; choose another {option}")
+
+
+def _same_file(place: Path, other: Path) -> bool:
+    return place == Path(os.path.realpath(other)) or (
+        place.exists() and other.exists() and place.samefile(other)
+    )
 
 
 def finish(found: bool) -> NoReturn:

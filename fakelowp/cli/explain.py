@@ -7,6 +7,7 @@ import click
 
 from fakelowp.cli import common
 from fakelowp.errors import Error
+from fakelowp.printing import visible
 
 if TYPE_CHECKING:
     from fakelowp.dumps import Dump
@@ -44,7 +45,8 @@ def command(dump: Path, seconds: int, out: Path | None, as_json: bool) -> None:
     found = explain_dump(recorded, seconds)
     lines, distinction = [found.sentence], None
     if len(found.matches) > 1:
-        distinction = _tell_apart(recorded, found, out, home, seconds / 3, lines)
+        advice, distinction = _tell_apart(recorded, found, out, home, seconds / 3)
+        lines.append(advice)
     if not found.complete:
         lines.append("Time ran out before every change was tried; --seconds gives more.")
     if as_json:
@@ -54,7 +56,7 @@ def command(dump: Path, seconds: int, out: Path | None, as_json: bool) -> None:
             result | {"explanation": found.sentence, "base": found.base.name, "tell_apart": distinction}
         )
     else:
-        click.echo("\n".join(lines))
+        click.echo(visible("\n".join(lines)))
     common.finish(not found.matches)
 
 
@@ -72,23 +74,23 @@ def _read(path: Path) -> tuple["Dump", Path]:
 
 
 def _tell_apart(
-    dump: "Dump", found: "Explanation", out: Path | None, home: Path, seconds: float, lines: list[str]
-) -> dict[str, Any] | None:
+    dump: "Dump", found: "Explanation", out: Path | None, home: Path, seconds: float
+) -> tuple[str, dict[str, Any] | None]:
+    """Writes a case on which the matches differ. Gives what to say of it, and the same for --json."""
     from fakelowp.checking.explanation import graph_to_explain
     from fakelowp.explaining.telling_apart import tell_apart
 
     distinction = tell_apart(graph_to_explain(dump), dump.feeds, found.profiles, found.base, seconds)
     if not distinction:
-        lines.append("No input was found that tells them apart; for these operators they may be the same.")
-        return None
+        return "No input was found that tells them apart; for these operators they may be the same.", None
     folder = out or home / "tell-apart"
     try:
         if not out and folder.is_symlink():
             raise Error(f"{folder} is a link")
         outcomes = distinction.write(folder)
     except Error as error:
-        lines.append(f"A case tells them apart, but {error}; name another folder with --out.")
-        return None
-    lines.append(f"To tell them apart, run {folder / 'model.onnx'} on {folder / 'inputs.npz'}. It gives")
+        return f"A case tells them apart, but {error}; name another folder with --out.", None
+    model, inputs = folder / "model.onnx", folder / "inputs.npz"
+    lines = [f"To tell them apart, run {model} on {inputs}. It gives"]
     lines += [f"  {name} if {' or '.join(matches)}" for name, matches in outcomes.items()]
-    return {"model": folder / "model.onnx", "inputs": folder / "inputs.npz", "outcomes": outcomes}
+    return "\n".join(lines), {"model": model, "inputs": inputs, "outcomes": outcomes}

@@ -36,13 +36,17 @@ def _cell(value: Any) -> str:
 
 
 def _print_operators(rows: list[dict[str, Any]]) -> None:
-    for kind, title in (
-        ("swept", "Operators and nets that sweep takes"),
-        ("model", "Further operators that a model may have"),
-        ("custom", "Custom operators"),
-        (1, "Operators with only one implementation, which the reference and the emulator share"),
+    for key, value, title in (
+        ("kind", "swept", "Operators and nets that sweep takes"),
+        ("kind", "model", "Further operators that a model may have"),
+        ("kind", "custom", "Custom operators"),
+        (
+            "implementations",
+            1,
+            "Operators with only one implementation, which the reference and the emulator share",
+        ),
     ):
-        if names := [row["name"] for row in rows if kind in (row["kind"], row["implementations"])]:
+        if names := [row["name"] for row in rows if row[key] == value]:
             click.echo(f"{title}\n{textwrap.indent(textwrap.fill(' '.join(names), 100), '  ')}\n")
 
 
@@ -89,9 +93,9 @@ def _knobs() -> list[dict[str, Any]]:
             return "a whole number"
         if given is str:
             return "patterns"
-        return (
-            ", ".join(given) if isinstance(given, tuple) else "true, false" if given is bool else "a format"
-        )
+        if given is bool:
+            return "true, false"
+        return ", ".join(given) if isinstance(given, tuple) else "a format"
 
     return [
         {"name": name, "values": values(knob.values), "meaning": knob.meaning} for name, knob in KNOBS.items()

@@ -27,6 +27,8 @@ def command(backend: str, output: Path | None, seed: int, as_json: bool) -> None
     from fakelowp.probing.api import investigate, profile_path
 
     path = output and profile_path(output)
+    if path:
+        common.check_output("--output", path)
     with common.console(stderr=True).status("Products") as status:
         report = investigate(backend, seed, progress=status.update)
     if path:

@@ -4,19 +4,19 @@ from pathlib import Path
 
 import click
 
-from fakelowp.cli.common import PATH, json_option, print_json
+from fakelowp.cli import common
 from fakelowp.errors import Error
 from fakelowp.files import write_file
 
 
-@click.command()
-@click.argument("folder", type=PATH, metavar="DIR")
+@click.command("report")
+@click.argument("folder", type=common.PATH, metavar="DIR")
 @click.option(
-    "--output", type=PATH, metavar="FILE", help="Where the page goes.", show_default="DIR/report.html"
+    "--output", type=common.PATH, metavar="FILE", help="Where the page goes.", show_default="DIR/report.html"
 )
-@json_option
+@common.json_option
 def command(folder: Path, output: Path | None, as_json: bool) -> None:
-    """Writes the results that `fakelowp sweep --out DIR` has kept as one HTML page."""
+    """Write the results that `fakelowp sweep --out DIR` has kept as one HTML page."""
     from fakelowp.sweeps.reports.page import to_html
     from fakelowp.sweeps.reports.wording import conclusion
     from fakelowp.sweeps.store import open_store
@@ -27,11 +27,10 @@ def command(folder: Path, output: Path | None, as_json: bool) -> None:
         summary = summarise_folder(store)
         if not summary:
             raise Error(f"{store.path} holds no results yet")
-        if page.resolve() == store.path.resolve():
-            raise Error(f"the page would overwrite {store.path}")
+        common.check_output("--output", page, store.path)
         write_file(page, to_html(summary, store, page))
     if as_json:
-        print_json({**summary.to_json(), "report": page})
+        common.print_json({**summary.to_json(), "report": page})
     else:
         unfinished = "" if summary.night.finished else f" Night {summary.number} has not finished."
         click.echo(f"{conclusion(summary)}{unfinished}\nWrote {page}")

@@ -7,16 +7,19 @@ import click
 
 from fakelowp.cli import common
 from fakelowp.errors import BackendFailure
-from fakelowp.printing import one_line
+from fakelowp.printing import one_line, visible
 
 
 @click.command("run")
 @common.model_argument
-@click.option(
-    "--inputs", type=common.PATH, help="An .npz, .npy, .pb or safetensors file, or a folder of them."
-)
+@click.option("--inputs", type=common.PATH, help=f"The inputs: {common.TENSORS}.")
 @common.backend_option("emulator:nnpi")
-@click.option("--output", type=common.PATH, required=True, help="Where the outputs go, such as OUT.npz.")
+@click.option(
+    "--output",
+    type=common.PATH,
+    required=True,
+    help="Where the outputs go: an .npz or .safetensors file, or for one output .npy or .pb.",
+)
 @common.fallback_option
 @common.library_option
 @common.json_option
@@ -32,12 +35,13 @@ def command(
     """Run MODEL, an ONNX model or a Caffe2 net, on one backend and save its outputs."""
     from fakelowp.checking import run
     from fakelowp.frontends.tensor_files import write_tensors
+    from fakelowp.graph.precision import describe_cast
 
-    common.refuse_overwriting("--output", output, model, init_net, inputs)
+    common.check_output("--output", output, model, init_net, inputs)
     try:
         outputs = run(model, inputs, backend, init_net=init_net, fallback=fallback)
     except BackendFailure as failure:
-        click.echo(f"{failure.stderr}\n{failure.kind.capitalize()}: {failure}".lstrip(), err=True)
+        click.echo(visible(f"{failure.stderr}\n{failure.kind.capitalize()}: {failure}".lstrip()), err=True)
         if as_json:
             common.print_json({"verdict": failure.kind, "error": str(failure), "stderr": failure.stderr})
         common.finish(True)
@@ -57,8 +61,6 @@ def command(
     for name, array in outputs.items():
         click.echo(f"{one_line(name)}: {array.dtype}{list(array.shape)}")
     if outputs.cast:
-        from fakelowp.graph.precision import describe_cast
-
         click.echo(describe_cast(outputs.cast))
     if outputs.assumed:
         click.echo(

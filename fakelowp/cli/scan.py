@@ -11,22 +11,9 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from fakelowp.cli.common import (
-    PATH,
-    Command,
-    console,
-    fallback_option,
-    finish,
-    json_option,
-    library_option,
-    model_argument,
-    print_json,
-    print_table,
-    refuse_overwriting,
-)
+from fakelowp.cli import common
 from fakelowp.errors import Error
 from fakelowp.files import write_file
-from fakelowp.float_flags import default_flags
 from fakelowp.frontends.loading import load_samples
 from fakelowp.printing import one_line
 from fakelowp.scanning import Finding, Scan
@@ -39,16 +26,16 @@ _SHOWN = 5  # causes on the terminal without --all
 _FIRST_LINE, _NEXT_LINES = 2.0, 10.0  # seconds until a line of progress, where there is no terminal
 
 
-def sample_options(several_profiles: bool) -> Callable[[Command], Command]:
+def sample_options(several_profiles: bool) -> Callable[[common.Command], common.Command]:
     """Passes `model`, `init_net`, `inputs`, `profile`, `tolerance`, `metric`, `fallback` and `as_json`."""
     options = (
-        model_argument,
+        common.model_argument,
         click.option(
             "--inputs",
-            type=PATH,
+            type=common.PATH,
             multiple=True,
             required=True,
-            help="One sample: an .npz, .npy, .pb or .safetensors file, or a folder of them. May be repeated.",
+            help=f"One sample: {common.TENSORS}. May be repeated.",
         ),
         click.option(
             "--profile",
@@ -56,14 +43,16 @@ def sample_options(several_profiles: bool) -> Callable[[Command], Command]:
             multiple=several_profiles,
             default=["fp16"] if several_profiles else "fp16",
             show_default=True,
-            help="As name[,knob=value...]." + " Repeat it to compare several." * several_profiles,
+            help="A name or a .toml file, then any [,knob=value...]."
+            + " Repeat it to compare several." * several_profiles,
         ),
         click.option(
             "--tolerance",
             type=float,
+            metavar="T",
             default=TOLERANCE,
             show_default=True,
-            help="The error that the outputs may have.",
+            help="The error that the outputs may have, in the metric's units.",
         ),
         click.option(
             "--metric",
@@ -72,9 +61,9 @@ def sample_options(several_profiles: bool) -> Callable[[Command], Command]:
             show_default=True,
             help="How the outputs' error is measured: error (relative), top1, kl or cosine.",
         ),
-        fallback_option,
-        library_option,
-        json_option,
+        common.fallback_option,
+        common.library_option,
+        common.json_option,
     )
     return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
@@ -82,7 +71,7 @@ def sample_options(several_profiles: bool) -> Callable[[Command], Command]:
 @contextmanager
 def showing_progress() -> Iterator[None]:
     """On standard error: one line that changes on a terminal, and else a new line now and then."""
-    terminal, due = console(stderr=True), time.monotonic() + _FIRST_LINE
+    terminal, due = common.console(stderr=True), time.monotonic() + _FIRST_LINE
     status = terminal.status("Reading the model") if terminal.is_terminal else None
 
     def show(record: logging.LogRecord) -> bool:
@@ -106,7 +95,7 @@ def showing_progress() -> Iterator[None]:
 
 @click.command("scan")
 @sample_options(several_profiles=True)
-@click.option("--report", type=PATH, help="Write a self-contained HTML report to this file.")
+@click.option("--report", type=common.PATH, help="Write a self-contained HTML report to this file.")
 @click.option("--all", "everything", is_flag=True, help="Print every finding, the harmless ones too.")
 def command(
     model: Path,
@@ -124,17 +113,17 @@ def command(
 
     Runs MODEL under a profile beside a run in fp32, and prints the causes of their difference, most
     harmful first. Several profiles give one table that compares them. The exit status is 1 if any
-    cause is harmful.
+    cause is harmful, and 2 if there is nothing to judge.
     """
     if report:
-        refuse_overwriting("--report", report, model, init_net, *inputs)
-    with showing_progress(), default_flags:
+        common.check_output("--report", report, model, init_net, *inputs)
+    with showing_progress():
         requests = [Request.load(each, tolerance, metric, fallback) for each in dict.fromkeys(profile)]
         samples = load_samples(model, list(inputs), init_net)
         results = [replace(scan_samples(samples, request), model=model.name) for request in requests]
     if as_json:
         objects = [result.to_json() for result in results]
-        print_json({"scans": objects} if len(profile) > 1 else objects[0])
+        common.print_json({"scans": objects} if len(profile) > 1 else objects[0])
     elif len(results) == 1:
         _print(results[0], everything)
     else:
@@ -144,7 +133,7 @@ def command(
         click.echo(one_line(f"Report: {report}"))
     if any(result.not_emulated and not result.nodes for result in results):
         raise Error("there is nothing to judge: no node that computes was emulated")
-    finish(any(result.harmful for result in results))
+    common.finish(any(result.harmful for result in results))
 
 
 def _compare(results: list[Scan], everything: bool) -> None:
@@ -161,7 +150,7 @@ def _compare(results: list[Scan], everything: bool) -> None:
         for each in results
     ]
     title = one_line(f"{first.model} (tolerance {describe_error(first.tolerance, first.metric)})")
-    print_table(
+    common.print_table(
         ["Profile", "Verdict", first.metric.capitalize(), "Harmful", "Harmless", "Worst cause"], rows, title
     )
     for result in results:
@@ -169,11 +158,11 @@ def _compare(results: list[Scan], everything: bool) -> None:
             click.echo()
             _print(result, everything)
         for note in () if everything else result.notes:
-            console().print(one_line(f"{result.profile}: {note}"), style="yellow", soft_wrap=True)
+            common.console().print(one_line(f"{result.profile}: {note}"), style="yellow", soft_wrap=True)
 
 
 def _print(result: Scan, everything: bool) -> None:
-    terminal = console()
+    terminal = common.console()
     terminal.print(result.headline, style="bold", soft_wrap=True)
     groups = [
         each for each in result.groups if everything or each.findings[0].harmful == bool(result.harmful)

@@ -14,7 +14,7 @@ from fakelowp.cli import common
     "--profile",
     metavar="P",
     help="The arithmetic whose very bits the device must give.",
-    show_default="fp16-acc32's, and any answer that rounding explains",
+    show_default="none: any answer that rounding explains passes",
 )
 @click.option(
     "--examples",
@@ -22,7 +22,7 @@ from fakelowp.cli import common
     default=10,
     show_default=True,
     metavar="N",
-    help="For each operator.",
+    help="Cases for each operator.",
 )
 @common.seed_option
 @click.option(
@@ -30,7 +30,7 @@ from fakelowp.cli import common
     type=click.Choice(["onnx", "hex", "c"], case_sensitive=False),
     default="onnx",
     show_default=True,
-    help="hex and c add to ONNX's files.",
+    help="ONNX's test data alone, or with hex files or a C header.",
 )
 @click.option("--out", type=common.PATH, required=True, metavar="DIR", help="A new folder for the cases.")
 @common.json_option
@@ -52,14 +52,17 @@ def command(
     from fakelowp.records import Trait, record_of
     from fakelowp.strategies.catalogue import DEFAULT
     from fakelowp.sweeps.drawing import operators_named
+    from fakelowp.sweeps.reports.wording import counted
     from fakelowp.sweeps.vectors import write_vectors
 
     names = [name for text in operators for name in operators_named(text)] or [
         name for name in DEFAULT if record_of(name).traits and Trait.OWN not in record_of(name).traits
     ]
-    loaded = load_profile(profile) if profile else None
+    loaded = None if profile is None else load_profile(profile)
     count = write_vectors(out, [*dict.fromkeys(names)], loaded, examples, seed, format)
     if as_json:
         common.print_json({"cases": count, "out": out})
     else:
-        click.echo(f"Wrote {count:,} cases. To judge their results: fakelowp check {shlex.quote(str(out))}")
+        click.echo(
+            f"Wrote {counted(count, 'case')}. To judge the results: fakelowp check {shlex.quote(str(out))}"
+        )

@@ -151,6 +151,47 @@ def test_a_command_does_not_write_over_its_inputs(tmp_path, command, option):
     assert f"choose another {option}" in result.output
 
 
+@pytest.mark.parametrize("target", ["plan.toml", "known.toml", "night", "night/results.sqlite"])
+def test_a_sweep_s_report_does_not_replace_what_it_keeps(tmp_path, monkeypatch, target):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "plan.toml").write_text('known = "known.toml"\n')
+    result = cli("sweep", "Relu", "--plan", "plan.toml", "--accept", "--out", "night", "--junit", target)
+    assert (result.exit_code, "choose another --junit" in result.stderr) == (2, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["plan.toml"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run absent.onnx --output",
+        "scan absent.onnx --inputs absent.npz --report",
+        "fix absent.onnx --inputs absent.npz --output",
+        "probe absent --output",
+        "sweep Relu --junit",
+    ],
+)
+def test_a_place_that_cannot_be_written_is_refused_before_the_work(tmp_path, line):
+    (tmp_path / "file").touch()
+    result = cli(*line.split(), tmp_path / "file" / "deeper" / "result.toml")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert f"{tmp_path / 'file'} is not a writable folder" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fix . --inputs in.npz", "cannot read in.npz"),
+        ("vectors Relu --out cases --profile=", "unknown profile ''"),
+        ("scan model.onnx --inputs in.npz --profile tpu", "v100, wormhole"),
+    ],
+)
+def test_a_slip_is_named(tmp_path, monkeypatch, line, message):
+    monkeypatch.chdir(tmp_path)
+    result = cli(*line.split())
+    assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
+    assert message in result.stderr
+
+
 def test_an_internal_error_does_not_look_like_a_finding(monkeypatch):
     monkeypatch.setattr("fakelowp.backends.list_backends", lambda: 1 / 0)
     result = cli("list", "backends", "--json")
