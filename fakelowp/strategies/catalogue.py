@@ -38,7 +38,8 @@ BUILDERS |= {name: _fake(name, cases.all[fake.twin]) for name, fake in FAKES.ite
 DEFAULT = (*(name for name in names_with(Trait.COMPUTES) if "." not in name), *nets.all)
 
 _EXHAUSTIVE_AT, _EXHAUSTIVE_EVERY = 10, 100
-_REAL_AT, _REAL_EVERY = 11, 5
+# A case at a real size costs as much as ten to a hundred small ones, so long sweeps have fewer.
+_REAL_AT, _REAL_EVERY, _THINNED_FROM, _THINNING = 11, 5, 200, 5
 # The first is the default sweep's one, which must be quick.
 _FIRST_ROOM, _ROOMS = 2**16, (2**20, 2**18, 2**18, 2**18)
 _GOLDEN_RATIO = 1.618033988749895
@@ -107,7 +108,7 @@ def case_at(
     if regime is None:  # taking turns, so that even a short sweep meets them all
         exhaustive = index % _EXHAUSTIVE_EVERY == _EXHAUSTIVE_AT and EXHAUSTIVE in regimes_of(operator)
         regime = EXHAUSTIVE if exhaustive else REGIMES[(index + 1) % len(REGIMES)]
-        nth, rest = divmod(index - _REAL_AT, _REAL_EVERY)
+        nth, rest = divmod(index - _REAL_AT, _REAL_EVERY * (1 if index < _THINNED_FROM else _THINNING))
         if nth >= 0 and not rest and not exhaustive:
             room = _ROOMS[nth % len(_ROOMS)] if nth else _FIRST_ROOM
             regime = regime if nth % 3 == 2 else "ordinary"  # a tile's fault needs no special values

@@ -27,20 +27,11 @@ def likely_sizes(least: int, most: int, axis: str) -> tuple[int, ...]:
 
 
 # Activations of vision, language and speech models, by rank.
-_REAL_SHAPES = (
+_REAL_SHAPES: tuple[tuple[int, ...], ...] = (
     *((4096,), (11008,), (50257,), (2**17 + 1,), (10**6,)),
     *((1, 4096), (16, 1024), (33, 512), (64, 256), (128, 128), (256, 64), (77, 768), (197, 768), (128, 1024)),
-    *(
-        (8, 4096),
-        (32, 4096),
-        (8, 11008),
-        (2, 32000),
-        (1, 128256),
-        (512, 512),
-        (2048, 64),
-        (4097, 48),
-        (1024, 1024),
-    ),
+    *((8, 4096), (32, 4096), (8, 11008), (2, 32000), (1, 128256)),
+    *((512, 512), (2048, 64), (4097, 48), (1024, 1024)),
     *((1, 128, 256), (2, 197, 384), (1, 128, 768), (12, 64, 64), (12, 128, 64), (96, 49, 32), (1, 80, 3000)),
     *((1, 1, 4096), (1, 16, 8192), (1, 512, 256), (4, 256, 1024)),
     *((1, 3, 96, 96), (1, 3, 224, 224), (1, 32, 112, 112), (1, 16, 56, 56), (1, 64, 56, 56), (1, 64, 28, 28)),
@@ -53,7 +44,7 @@ _REAL_SHAPES = (
 @lru_cache(maxsize=256)
 def real_shapes(rank: int, room: int, longest: int) -> list[tuple[int, ...]]:
     """Those that fit, from the smallest. Where none does, some that are cut down."""
-    shapes = sorted((shape for shape in _REAL_SHAPES if len(shape) == rank), key=prod)
+    shapes = sorted((shape for shape in _REAL_SHAPES if len(shape) == rank), key=lambda shape: prod(shape))
     fitting = [shape for shape in shapes if prod(shape) <= room and max(shape) <= longest]
     if room >= 2**20:  # cases with this much room are few, so they use it
         fitting = fitting[-4:]

@@ -21,7 +21,7 @@ from tests.sweeps.running import findings, invoke, started, sweep, tasks_done, w
 
 # Workers on a cluster have no such file.
 CHIP = 'base = "fp16"\n[operators]\nRelu = { subnormals = "flush" }\n'
-SWEEP = ("Relu", "Gemm", "Softmax", "--backend", "reference:chip.toml", "--against", "reference:fp16")
+SWEEP = ("Relu", "Add", "Neg", "--backend", "reference:chip.toml", "--against", "reference:fp16")
 COMMAND = (*SWEEP, "--examples", 160, "--seed", 3)
 
 
