@@ -12,8 +12,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
 
+from fakelowp.cli import COMMANDS, main
 from tests.shared_material import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,3 +70,21 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_code_names_only_pages_that_exist():
+    files = [path for folder in ("fakelowp", "reference", "scripts") for path in (ROOT / folder).rglob("*")]
+    texts = [path.read_bytes() for path in files if path.suffix in ("", ".py", ".toml") and path.is_file()]
+    named = {name.decode() for text in texts for name in re.findall(rb"docs/([\w-]+\.md)", text)}
+    assert named and named <= {page.name for page in PAGES}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_manual_and_the_help_have_the_same_options(name):
+    manual = "\n".join(page.read_text("utf-8") for page in PAGES)
+    parameters = main.get_command(click.Context(main), name).params
+    options = {option for each in parameters for option in each.opts if option.startswith("--")}
+    assert options <= set(re.findall(r"--[\w-]+", manual))
+    uses = re.findall(rf"fakelowp {name} [^`\n]*", manual)
+    assert uses
+    assert set(re.findall(r"--[\w-]+", " ".join(uses))) <= {*options, "--help"}

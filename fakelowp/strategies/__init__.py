@@ -1,4 +1,4 @@
-"""Hypothesis strategies for operators, nets and tensors. docs/strategies.md is the manual.
+"""Hypothesis strategies for operators, nets and tensors. docs/sweeps.md is the manual.
 
 `format` is the format under test, whose limits the values strain. `dtype` is the graph's float
 type: by default float32, so that the rounding of inputs is tested too, and now and then the

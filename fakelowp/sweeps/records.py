@@ -1,4 +1,4 @@
-"""What a sweep learns, as plain data. docs/sweep-results.md defines it as stored."""
+"""What a sweep learns, as plain data. docs/nightly.md defines it as stored."""
 
 import json
 from collections import Counter
