@@ -100,9 +100,16 @@ for _rank in (2, 3):
         TRANSLATIONS[f"{_name.format(_rank)}_backward"] = partial(_pooled_back, _rank)
 
 
-@translates("amp_foreach_non_finite_check_and_unscale")
-def _unscale(c: Translating, gradients: Sequence[Tensor], found: Tensor, factor: Tensor) -> None:
-    for each in gradients:
-        if not each.isfinite().all():
-            found.fill_(1)
-        each.mul_(factor.reshape(()))
+def _edge_padded_back(forward: Any, c: Translating, dy: Tensor, x: Tensor, pads: Sequence[int]) -> Tensor:
+    return accumulated(torch.zeros_like(x), forward(places_of(x), pads), dy)
+
+
+for _name in (f"replication_pad{rank}d" for rank in (1, 2, 3)):
+    TRANSLATIONS[f"{_name}_backward"] = partial(_edge_padded_back, getattr(aten, _name))
+
+
+@translates("weight_norm_interface_backward")
+def _weight_norm(c: Translating, dw: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
+    dw, direction = dw.to(c.wide), v.to(c.wide) / norms
+    dg = (dw * direction).sum_to_size(norms.shape)
+    return g / norms * (dw - direction * dg), dg

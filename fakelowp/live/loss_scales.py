@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from fakelowp.live.mode import Overload, tensors_in
+from fakelowp.live.aten import Overload, tensors_in
 from fakelowp.live.nodes import numpy_dtype
 from fakelowp.profiles import Profile
 from fakelowp.profiles.formats import format_of

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +14,16 @@ from torch._C import DispatchKey
 from torch._C import _pop_torch_dispatch_stack as _pop_mode
 from torch._C import _push_on_torch_dispatch_stack as _push_mode
 from torch._decomp import decomposition_table
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fakelowp.errors import Unsupported
-from fakelowp.live import backward, scaled_mm  # noqa: F401 (importing these adds their translations)
+from fakelowp.live import backward, optimisers, scaled_mm  # noqa: F401 (importing these adds their translations)
+from fakelowp.live.aten import Overload, is_odd, is_real, overload_of, signature, tensors_in
 from fakelowp.live.nodes import NodeCall, Programs, numpy_dtype
 from fakelowp.live.own_work import is_own_work
 from fakelowp.live.quantising import Quantiser
@@ -29,68 +33,10 @@ from fakelowp.profiles.formats import format_of
 
 _MOST_LAYOUTS = 4096
 _LENDS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist})
-_SEVERAL = (list, tuple)
 _PLAIN = (Tensor, torch.nn.Parameter)
+_TRACING = frozenset({FakeTensor, FunctionalTensor})
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
 Layout = tuple[torch.dtype, Sequence[int], Sequence[int]] | None  # of a result: its dtype, shape and strides
-
-
-class Overload(NamedTuple):
-    """What the schema of an ATen function says."""
-
-    name: str  # without the marks of a private or an in-place form
-    is_view: bool
-    parts: DispatchKey | None  # the key of a kernel that only calls other functions
-    outs: tuple[str, ...]  # the `out=` arguments
-    functional: Any  # for a form that writes, the one that does not; else None
-    writes: bool
-
-
-@cache
-def overload_of(func: Any) -> Overload:
-    schema, name = func._schema, func._opname
-    parts = DispatchKey.CompositeImplicitAutograd
-    if func.namespace == "prims" or name.startswith("_foreach_"):
-        parts = DispatchKey.CompositeExplicitAutograd
-    is_known = torch._C._dispatch_has_kernel(func.name())
-    has_parts = is_known and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), parts)
-    is_view = (
-        func.is_view
-        or torch.Tag.inplace_view in func.tags
-        or name.startswith(("_unsafe_view", "unsafe_split"))
-    )
-    outs = tuple(each.name for each in schema.arguments if each.is_out)
-    has_twin = outs or (schema.is_mutable and name.endswith("_") and func.namespace == "aten")
-    functional = getattr(torch.ops.aten, name.removesuffix("_"), None) if has_twin else None
-    return Overload(
-        name.strip("_"), is_view, parts if has_parts else None, outs, functional, schema.is_mutable
-    )
-
-
-def tensors_in(values: Any) -> list[Tensor]:
-    """Those among an ATen call's arguments or results."""
-    found = []
-    for each in values if isinstance(values, _SEVERAL) else [values]:
-        if isinstance(each, _SEVERAL):
-            found += tensors_in(each)
-        elif isinstance(each, Tensor):
-            found.append(each)
-    return found
-
-
-def _signature(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.dtype, value.shape, value.stride()
-    if isinstance(value, _SEVERAL):
-        return tuple(map(_signature, value))
-    return float if isinstance(value, float) else (type(value), value)
-
-
-def _is_real(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
-
-
-def _is_odd(x: Tensor) -> bool:
-    return not x.is_cpu or x.layout is not torch.strided or x.is_complex() or x.is_nested or x.is_quantized
 
 
 class _Active(threading.local):
@@ -139,6 +85,8 @@ class _Unfused(TorchFunctionMode):
 
 
 class EmulatingMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, profile: Profile, falls_back: bool) -> None:
         self.profile, self._falls_back, self.programs = profile, falls_back, Programs()
         self.emulated, self.not_emulated = Counter[str](), Counter[str]()
@@ -179,11 +127,15 @@ class EmulatingMode(TorchDispatchMode):
             _pop_mode(None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, overload = kwargs or {}, overload_of(func)
+        kwargs = kwargs or {}
         if _thread.modes and _thread.modes[-1] is not self:
             return func(*args, **kwargs)
         if types and not all(each in _PLAIN for each in types):
-            return NotImplemented  # a subclass of Tensor first turns it into plain calls
+            # A subclass of Tensor first turns it into plain calls, unless it only traces.
+            return func(*args, **kwargs) if _TRACING.intersection(types) else NotImplemented
+        if isinstance(func, HigherOrderOperator):
+            return self._call_of_functions(func, args, kwargs)
+        overload = overload_of(func)
         for each in args[:3]:
             if type(each) is torch.nn.Parameter and each.layout is torch.strided:
                 self.programs.weights.setdefault(each.untyped_storage(), {})
@@ -191,28 +143,35 @@ class EmulatingMode(TorchDispatchMode):
             return self.again(func._op_dk, overload.parts, *args, **kwargs)
         return func(*args, **kwargs) if overload.is_view else self.call(func, overload, args, kwargs)
 
+    def _call_of_functions(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func.name() in _CONTROL_FLOW:  # it computes nothing itself, and wants no mode on
+            return func(*(partial(self.again, x) if callable(x) else x for x in args), **kwargs)
+        if steps := func.py_kernels.get(DispatchKey.CompositeExplicitAutograd):
+            return self.again(steps, *args, **kwargs)
+        return self._refuse(func, args, kwargs, "it has no steps in torch")
+
     def call(self, func: Any, overload: Overload, args: Any, kwargs: Any) -> Any:
         tensors = tensors_in((*args, *kwargs.values()))
         if is_own_work(func, overload.name, args, kwargs) or not tensors or tensors[0].is_meta:
             return self.on_torch(func, args, kwargs)
-        has_floats = any(_is_real(each.dtype) for each in tensors)
+        has_floats = any(is_real(each.dtype) for each in tensors)
         if not has_floats and overload.writes:
             return self.on_torch(func, args, kwargs)
-        if odd := [*filter(_is_odd, tensors)]:
+        if odd := [*filter(is_odd, tensors)]:
             if has_floats or odd[0].is_quantized:
                 return self._refuse(func, args, kwargs, "only dense real tensors on the CPU are emulated")
             return self.on_torch(func, args, kwargs)
-        if overload.functional and not overload.name.startswith("amp_"):
+        if overload.functional:
             return self.write(func, overload, args, kwargs)
         if overload.name.startswith("scaled_mm"):  # a CPU refuses much that a GPU takes
             return self.emulate(func, overload, args, kwargs, [])
         layouts = [] if overload.writes else self.layouts_of(func, overload, args, kwargs)
-        if overload.writes or any(each and _is_real(each[0]) for each in layouts):
+        if overload.writes or any(each and is_real(each[0]) for each in layouts):
             return self.emulate(func, overload, args, kwargs, layouts)
         return self.on_torch(func, args, kwargs)
 
     def on_torch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if self.programs.weights and overload_of(func).writes:
+        if self.programs.weights and isinstance(func, OpOverload) and overload_of(func).writes:
             for each in tensors_in(
                 args
                 if func.namespace != "aten" or func._opname.startswith("_fused")
@@ -231,7 +190,7 @@ class EmulatingMode(TorchDispatchMode):
             _push_mode(mode)
 
     def _refuse(self, func: Any, args: Any, kwargs: Any, reason: str) -> Any:
-        name = str(func.overloadpacket)
+        name = str(getattr(func, "overloadpacket", func))
         if self._falls_back:
             self.not_emulated[name] += 1
             return self.on_torch(func, args, kwargs)
@@ -245,8 +204,8 @@ class EmulatingMode(TorchDispatchMode):
         """torch runs each new kind of call once, so types, strides and errors are its own."""
         key = (
             func,
-            _signature(args),
-            _signature([*kwargs.items()]) if kwargs else (),
+            signature(args),
+            signature([*kwargs.items()]) if kwargs else (),
             torch.get_default_dtype(),
         )
         if key not in self._layouts:
@@ -262,8 +221,7 @@ class EmulatingMode(TorchDispatchMode):
             if len(self._layouts) >= _MOST_LAYOUTS:
                 self._layouts.clear()
             self._layouts[key] = [
-                _signature(each) if isinstance(each, Tensor) else None
-                for each in (results if isinstance(results, tuple | list) else [results])
+                signature(each) if isinstance(each, Tensor) else None for each in tree_leaves(results)
             ]
         return self._layouts[key]
 
@@ -355,7 +313,7 @@ class EmulatingMode(TorchDispatchMode):
         return self.on_torch_alone(self.quantiser.operands, (a, b), None) if self.quantiser else (a, b)
 
     def laid_out(self, result: Tensor | None, layout: Layout) -> Tensor | None:
-        if layout is None or (result is not None and _signature(result) == layout):
+        if layout is None or (result is not None and signature(result) == layout):
             return result if layout else None
         dtype, shape, strides = layout
         target = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")

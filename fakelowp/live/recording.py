@@ -15,8 +15,9 @@ from torch import Tensor
 from fakelowp.errors import Unsupported
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.model import claim_name
+from fakelowp.live.aten import Overload, overload_of, tensors_in
 from fakelowp.live.memory import Memory
-from fakelowp.live.mode import EmulatingMode, Layout, Overload, overload_of, tensors_in
+from fakelowp.live.mode import EmulatingMode, Layout
 from fakelowp.live.moves import MOVES
 from fakelowp.live.nodes import NodeCall, numpy_dtype
 from fakelowp.live.own_work import draws
@@ -47,6 +48,8 @@ def _shared(weight: Tensor) -> np.ndarray:
 
 class Recorder(EmulatingMode):
     """What does not follow from the inputs or from arithmetic becomes a constant."""
+
+    supports_higher_order_operators = False  # torch's exporter keeps both branches of a `cond`
 
     def __init__(self, inputs: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
         super().__init__(load_profile("fp32,cast=declared"), falls_back=False)

@@ -236,6 +236,21 @@ translates("addbmm")(
 )
 
 
+@translates("grouped_mm")
+def _grouped(c: Translating, a: Tensor, b: Tensor, ends: Tensor | None = None, *_: Any) -> Tensor:
+    """The products of a mixture of experts. `ends` cuts whichever operands have no axis for the groups."""
+    if ends is None:
+        return a @ b
+    cuts = ends.tolist()
+    lefts = a if a.ndim == 3 else a.tensor_split(cuts, int(b.ndim == 2))[:-1]
+    rights = b if b.ndim == 3 else b.tensor_split(cuts, int(a.ndim == 3))[:-1]
+    products = [x @ y for x, y in zip(lefts, rights, strict=True)]
+    if a.ndim == b.ndim:
+        return torch.stack(products)
+    unused = (0, 0, 0, len(a) - cuts[-1]) if a.ndim == 2 else (0, b.shape[1] - cuts[-1])
+    return torch.nn.functional.pad(torch.cat(products, int(a.ndim == 3)), unused)
+
+
 def per_axis(values: Sequence[int] | int, rank: int) -> tuple[int, ...]:
     return tuple(np.broadcast_to(values, rank).tolist())
 
@@ -270,6 +285,13 @@ def _average_pool(rank: int, c: Translating, x: Tensor, kernel: Any, *rest: Any)
 
 
 TRANSLATIONS |= {f"avg_pool{rank}d": partial(_average_pool, rank) for rank in (2, 3)}
+
+
+@translates("adaptive_avg_pool3d")
+def _adaptive_pool(c: Translating, x: Tensor, sizes: Sequence[int]) -> Tensor:
+    pool = torch.nn.functional.adaptive_avg_pool2d
+    planes = pool(x.to(c.wide).flatten(0, -4), sizes[1:])
+    return pool(planes.flatten(-2), (sizes[0], None))
 
 
 def resize_scale(size: int, count: int, factor: float) -> float:

@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fakelowp.float_flags import default_flags
+from fakelowp.live.aten import Overload, tensors_in
 from fakelowp.live.loss_scales import LossScales
-from fakelowp.live.mode import EmulatingMode, Overload, tensors_in
+from fakelowp.live.mode import EmulatingMode
 from fakelowp.live.nodes import NodeCall, array_of
 from fakelowp.live.places import Place, Places
 from fakelowp.printing import one_line

@@ -198,3 +198,17 @@ def test_attention_scales_its_scores_and_not_its_operands():
     assert (got - attend(q.double(), k.double(), v.double())).abs().max() < 0.01
     for profile in ("h100", "fp16", "nnpi"):
         fakelowp.check(attend, (q, k, v), f"emulator:{profile}", f"reference:{profile}")
+
+
+def test_a_module_can_be_exported_inside_a_block():
+    model, x = torch.nn.Linear(4, 4).half(), torch.randn(3, 4).half()
+    with fakelowp.emulate("fp16") as device:
+        assert torch.export.export(model, (x,)).module()(x).equal(model(x))
+    assert device.emulated["aten.addmm"] == 2
+
+
+def test_a_call_that_gives_lists_of_floats_is_not_left_to_torch_in_silence():
+    options = {"weight_decay": 0, "momentum": 0, "lr": 1, "dampening": 0}
+    switches = {"nesterov": False, "maximize": False, "is_first_step": False}
+    with fakelowp.emulate("fp32"), pytest.raises(fakelowp.Unsupported, match="_fused_sgd"):
+        torch.ops.aten._fused_sgd([torch.ones(2)], [torch.ones(2)], [], **options, **switches)

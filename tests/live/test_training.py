@@ -105,3 +105,75 @@ def test_embedding_bags_train(mode):
     with fakelowp.emulate("fp32"):
         got = gradient()
     torch.testing.assert_close(got, gradient())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Adam", {"amsgrad": True, "weight_decay": 0.1}),
+        ("AdamW", {"maximize": True}),
+        ("Adagrad", {"lr_decay": 0.1}),
+        ("SGD", {"momentum": 0.9, "nesterov": True}),
+        ("SGD", {}),
+    ],
+)
+def test_a_fused_optimiser_updates_all_of_its_state(kind, options, dtype):
+    def trained():
+        weight = nn.Parameter(torch.linspace(-1, 2, 12, dtype=dtype))
+        optimiser = getattr(torch.optim, kind)([weight], lr=0.1, fused=True, **options)
+        scaler = torch.amp.GradScaler("cpu", init_scale=4)
+        for factor in (1, 2, torch.inf, 3):
+            optimiser.zero_grad()
+            scaler.scale((weight * weight).sum() * factor).backward()
+            scaler.step(optimiser)
+            scaler.update()
+        return weight, weight.grad, optimiser.state[weight]
+
+    with fakelowp.emulate("fp32") as device:
+        ours = trained()
+    torch.testing.assert_close(ours, trained())
+    assert device.emulated[f"aten._fused_{kind.lower()}_"] == 4
+
+
+def grouped(*shapes, ends=(4, 4, 8)):
+    return lambda a, b: torch._grouped_mm(a, b, torch.tensor(ends, dtype=torch.int32)), shapes
+
+
+def flexible(q, k, v):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return (
+        flex_attention(q.detach(), k.detach(), v.detach(), lambda s, b, h, i, j: s + (i - j) / 4) + q * k * v
+    )
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        grouped((8, 4), (3, 4, 12)),
+        grouped((4, 8), (8, 12)),
+        grouped((3, 4, 12), (12, 8)),
+        (lambda v, g: torch._weight_norm(v, g, 0), [(4, 3, 2), (4, 1, 1)]),
+        (lambda v, g: torch._weight_norm(v, g, 2), [(4, 3, 2), (1, 1, 2)]),
+        (nn.ReplicationPad2d((1, 2, 0, 3)), [(1, 2, 3, 4)]),
+        (nn.AdaptiveAvgPool3d((2, 3, 4)), [(2, 2, 5, 4, 6)]),
+        (flexible, [(1, 2, 5, 4)] * 3),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.detach(),)) * x, [(3,)]),
+    ],
+)
+def test_less_common_layers_agree_with_torch_forward_and_backward(function, shapes):
+    def results():
+        torch.manual_seed(0)
+        inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        y = function(*inputs)
+        return y, torch.autograd.grad(y, inputs, torch.randn(y.shape))
+
+    with fakelowp.emulate("fp32"):
+        ours = results()
+    with fakelowp.emulate("fp16,cast=all"):
+        narrow = results()
+    torch.testing.assert_close(ours, results())
+    torch.testing.assert_close(ours, narrow, rtol=0.02, atol=0.02)
+    assert not ours[1][0].equal(narrow[1][0])
