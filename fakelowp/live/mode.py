@@ -229,8 +229,10 @@ class EmulatingMode(TorchDispatchMode):
         """An in-place or an `out=` call is the plain one and a copy."""
         rest = {name: value for name, value in kwargs.items() if name not in overload.outs}
         targets = [kwargs[name] for name in overload.outs] or [args[0]]
-        if "dtype" in (each.name for each in func._schema.arguments) and overload.outs:
+        if "dtype" in (each.name for each in func._schema.arguments[len(args) :]) and overload.outs:
             rest["dtype"] = rest.get("dtype") or targets[0].dtype
+        if func is torch.ops.aten.polygamma_.default:  # its plain form takes the tensor last
+            return self.again(Tensor.copy_, args[0], self.again(Tensor.polygamma, *args))
         results = tensors_in(self.again(overload.functional, *args, **rest))
         for target, result in zip(tensors_in(targets), results, strict=False):
             fits = overload.outs or target.shape == result.shape

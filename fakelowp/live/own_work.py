@@ -18,7 +18,8 @@ _NAMES = """
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
     fractional_max_pool2d fractional_max_pool3d sign sgn trunc fmod copysign fmax fmin heaviside nan_to_num
     nextafter frexp angle histc threshold threshold_backward hardtanh_backward local_scalar_dense equal
-    allclose assert_async assert_tensor_metadata amp_update_scale
+    allclose assert_async assert_tensor_metadata amp_update_scale masked_scatter_backward hardshrink_backward
+    softshrink_backward
 """
 _OWN = frozenset(_NAMES.split()) | {
     name.format(rank)

@@ -212,3 +212,10 @@ def test_a_call_that_gives_lists_of_floats_is_not_left_to_torch_in_silence():
     switches = {"nesterov": False, "maximize": False, "is_first_step": False}
     with fakelowp.emulate("fp32"), pytest.raises(fakelowp.Unsupported, match="_fused_sgd"):
         torch.ops.aten._fused_sgd([torch.ones(2)], [torch.ones(2)], [], **options, **switches)
+
+
+def test_writing_forms_whose_arguments_differ_from_the_plain_ones():
+    x = torch.tensor([0.5, 2.0])
+    with fakelowp.emulate("fp32"):
+        ours = x.clone().polygamma_(1), torch.softmax(x, 0, torch.float64, out=torch.empty(2).double())
+    torch.testing.assert_close(ours, (x.polygamma(1), x.softmax(0, torch.float64)))
