@@ -56,6 +56,12 @@ def test_recorded_results(arguments):
         ("mi100,format=bf16", [2**-24, 2**-100], [1, 1], 1, 1 + 2**-23),
         ("mi100,format=bf16", [2.0**100, -(2.0**100)], [2.0**100] * 2, 3, 3),
         ("mi300,format=bf16", [2.0**100, -(2.0**100)], [2.0**100] * 2, 3, np.nan),
+        # Empty blocks, and blocks that only look empty in float32.
+        ("rdna3", [0, -1], [1, 0], 0, 0),
+        ("mi300,format=bf16", [2**-130], [2**20], 0, 2**-110),
+        ("h100,format=bf16", [2**-130], [2**20], 0, 2**-110),
+        ("h100,format=bf16", [0], [1], 2**-140, 2**-140),
+        ("wormhole", [0], [1], 2**-100, 2**-100),
         ("arm,format=bf16", [2**-40], [1], 1, 1 + 2**-23),
         ("arm-ebf,format=bf16", [2**-40], [1], 1, 1),
         ("arm,subnormals=flush", [2**-14], [-(2**-13)], 2**-14, 0),

@@ -106,7 +106,7 @@ def _folder() -> Path:
     """One folder for each version of the generators, of LLVM and of the CPU."""
     digest = hashlib.sha256(f"{llvmlite.__version__}{current_target()}{current_target().width}".encode())
     here = Path(__file__).parent
-    for source in (*sorted(here.glob("*.py")), here.parent / "profiles" / "formats.py"):
+    for source in (*sorted(here.rglob("*.py")), here.parent / "profiles" / "formats.py"):
         digest.update(source.read_bytes())
     folder = cache_folder() / "kernels" / digest.hexdigest()[:16]
     with suppress(OSError):

@@ -6,7 +6,8 @@ float64.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import mul
 
 from fakelowp.kernels.emitter import F32, Value, bit_size
 from fakelowp.kernels.rounding import round_to, uniform
@@ -23,13 +24,18 @@ def product_is_exact(a: Value, b: Value) -> bool:
     return a.element == b.element == F32 and _is_small(a.format) and _is_small(b.format)
 
 
-def _float32_suffices(rounding: Rounding, *operands: Value) -> bool:
-    """Rounding twice to nearest is harmless when the first has 2p + 2 bits (Figueroa, 1995)."""
-    format = rounding.format
-    if rounding.mode != "nearest_even" or rounding.flushes_below or any(x.element != F32 for x in operands):
+def _float32_suffices(rounding: Rounding, *operands: Value, is_sum: bool = False) -> bool:
+    """Rounding twice to nearest is harmless when the first has 2p + 2 bits (Figueroa, 1995).
+
+    float32's subnormals have fewer, but there a sum is exact.
+    """
+    format, mode = rounding.format, rounding.mode
+    if not mode.startswith("nearest") or rounding.flushes_below or any(x.element != F32 for x in operands):
         return False
+    if format == FP32:
+        return mode == "nearest_even"
     in_format = all(operand.format and format.holds(operand.format) for operand in operands)
-    return format == FP32 or (in_format and (_is_small(format) or format == BF16))
+    return in_format and (format.mantissa_bits <= 10 if is_sum else _is_small(format) or format == BF16)
 
 
 def _simple(operation: Callable[..., Value]) -> Callable[..., Value]:
@@ -76,7 +82,7 @@ def multiply(a: Value, b: Value, *, rounding: Rounding) -> Value:
 
 
 def add(a: Value, b: Value, *, rounding: Rounding) -> Value:
-    if _float32_suffices(rounding, a, b):
+    if _float32_suffices(rounding, a, b, is_sum=True):
         return round_to(a + b, rounding)
     if rounding.format == FP64:
         return a.widened() + b.widened()
@@ -171,15 +177,24 @@ def _guarded(
     def slowly() -> list[Value]:
         return [emitter.outlined((name, rounding), exactly, operands)]
 
-    def unless_exact() -> list[Value]:
+    def is_inexact() -> Value:
         """One of these differences is exact, so together they show any rounding (Dekker, 1971)."""
-        term, addend = operands[0] * operands[1], operands[2]
+        *factors, addend = operands
+        term = reduce(mul, factors)
         inexact = (nearly - addend).differs(term) | (nearly - term).differs(addend)
-        return emitter.branch((doubtful & inexact).any(), slowly, lambda: [rounded], rare=True)
+        if is_sum or product_is_exact(*factors):
+            return inexact
+        return inexact | (abs(term) <= FP32.smallest_normal)
 
+    def unless_exact() -> list[Value]:
+        return emitter.branch((doubtful & is_inexact()).any(), slowly, lambda: [rounded], rare=True)
+
+    is_sum, careful = len(operands) == 2, slowly
     # Rounding down gives an exact zero another sign than float32 does.
-    can_tell = len(operands) == 3 and product_is_exact(*operands[:2]) and rounding.mode != "down"
-    careful = unless_exact if can_tell else slowly
+    if rounding.mode != "down" and is_sum:
+        doubtful &= is_inexact()  # at once, since ties are too common to branch on
+    elif rounding.mode != "down" and _are_short(*operands[:2]):
+        careful = unless_exact
     (result,) = emitter.branch(doubtful.any(), careful, lambda: [rounded], rare=True)
     return result.known(rounded.format)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fakelowp.kernels import operations
 from fakelowp.kernels.emitter import I32, Emitter, Value
-from fakelowp.kernels.packing import PANEL_VECTORS, Packed
+from fakelowp.kernels.packing import Packed
 from fakelowp.kernels.programs import ELEMENTS
 from fakelowp.kernels.rounding import binade, flushed, reciprocal_of_power, uniform
 from fakelowp.kernels.schedules import Order, ScheduleRunner, schedule
@@ -122,7 +122,7 @@ def _cheapened(rounding: Rounding) -> Rounding:
 def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
     operands, products, sums, totals, has_holes = summation
     tiles = Tiles(e, layout, (operands, operands), products, sums)
-    runner = ScheduleRunner(e, ELEMENTS[layout.result], layout.rows * PANEL_VECTORS)
+    runner = ScheduleRunner(e, ELEMENTS[layout.result], tiles.vectors)
     quick = _QUICK.get(summation.half_mode)
     scale = _FULL_SCALE if quick else _SCALE
 
@@ -169,9 +169,13 @@ def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
     def optimistic_first(start: list[Value]) -> list[Value]:
         results = [total * (1 / scale) for total in run(True, [each * scale for each in start])]
         doubts = [~(abs(each) < math.inf) for each in results]
-        loses_signs = any(each and each.subnormals == "flush" for each in (products, sums, totals))
-        if loses_signs or sums.mode == "stochastic":
+        # The quick forms lose the sign of a zero that was flushed, or that a drawn sum started from.
+        if any(each and each.subnormals == "flush" for each in (products, sums, totals)):
             doubts = [doubt | each.equals(0) for doubt, each in zip(doubts, results, strict=True)]
+        elif sums.mode == "stochastic":
+            doubts = [
+                doubt | each.equals(0) & (each.bits < 0) for doubt, each in zip(doubts, start, strict=True)
+            ]
 
         def carefully() -> list[Value]:
             """The two forms draw differently, so the other sums stand: none may depend on its tile."""

@@ -13,6 +13,7 @@ from fakelowp.kernels.rounding import (
     binade,
     decode_half,
     encode_16_bits,
+    half_away,
     round_finite,
     round_mantissa,
     round_to,
@@ -132,11 +133,6 @@ def _maximum(a: Value, b: Value) -> Value:
     return b.is_nan().select(b, either)
 
 
-def _round_half_away(x: Value) -> Value:
-    whole = x.intrinsic("trunc")
-    return (abs(x - whole) >= 0.5).select(whole + x.like(1).intrinsic("copysign", x), whole)
-
-
 def _to_byte(x: Value) -> Value:
     return (x > 0).select(x, 0).at_most(255).cast("fptosi", I32).cast("trunc", I8)
 
@@ -159,7 +155,7 @@ _EXACT: dict[str, Callable[..., Value]] = {
     "floor": lambda x: x.intrinsic("floor"),
     "ceiling": lambda x: x.intrinsic("ceil"),
     "half_even": lambda x: x.intrinsic("rint"),
-    "half_away": _round_half_away,
+    "half_away": half_away,
     "binade": binade,
     "exp": _exp,  # not exact, but as good as that once it is rounded to float32
     "unsigned_zero": lambda x: (x + 0.0).known(x.format),

@@ -77,6 +77,12 @@ def reciprocal_of_power(power: Value) -> Value:
     return (power.like(1).bits * 2 - power.bits).as_float()
 
 
+def half_away(x: Value) -> Value:
+    """The nearest whole number, with halves away from zero."""
+    just_under_half = x.like(0.5 - 2.0 ** -(carrier(x).mantissa_bits + 2))
+    return (x + just_under_half.intrinsic("copysign", x)).intrinsic("trunc")
+
+
 def _clamped(x: Value, rounding: Rounding) -> Value:
     largest = rounding.format.largest
     return x.at_most(largest).at_least(-largest) if rounding.overflow == "saturate" else x
@@ -106,8 +112,7 @@ def _round_generally(x: Value, rounding: Rounding, rest: Value | None) -> Value:
             whole = abs((x * scale).intrinsic("ceil" if mode == "up" else "floor"))
         else:
             steps = magnitude * scale
-            just_under_half = 0.5 - 2.0 ** -(wide.mantissa_bits + 2)
-            whole = (steps + just_under_half if mode == "nearest_away" else steps).intrinsic("trunc")
+            whole = half_away(steps) if mode == "nearest_away" else steps.intrinsic("trunc")
         if mode == "stochastic":
             fraction = rest.times_plus(scale, steps - whole) if rest else steps - whole
             whole += (uniform(x) < fraction).select(x.like(1), 0)

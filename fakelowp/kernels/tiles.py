@@ -85,6 +85,7 @@ class Tiles:
         self._e, self._formats = e, formats
         self._is_random = any(each and each.mode == "stochastic" for each in roundings)
         self._rows, self._left, self._right, self._dtype = layout
+        self.vectors = layout.rows * PANEL_VECTORS
         self._zeros = e.scratch(PANEL_VECTORS * e.width * 8)
         e.store(self._zeros, e.constant(F64, 0, PANEL_VECTORS * e.width))
         self._arguments = e.arguments(14)

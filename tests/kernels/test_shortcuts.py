@@ -16,7 +16,17 @@ def few_bits(rng, shape, exponents):
 
 
 @pytest.mark.parametrize("mode", ["nearest_even", "nearest_away", "toward_zero", "up", "down"])
-@pytest.mark.parametrize("knobs", ["fma=false", "fma=true", "fma=true,accumulator=bf16,overflow=saturate"])
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        "fma=false",
+        "fma=true",
+        "fma=true,accumulator=bf16,overflow=saturate",
+        "accumulator=e6m9",
+        "format=tf32",
+        "format=bf16,fma=true,accumulator=fp16",
+    ],
+)
 def test_ties_and_exact_zeros(mode, knobs):
     rng, profile = np.random.default_rng(0), f"fp16,rounding={mode},{knobs}"
     for exponents in ((-1, 1), (-14, 9), (-16, -8), (6, 9)):
@@ -24,3 +34,10 @@ def test_ties_and_exact_zeros(mode, knobs):
         assert_same_bits(
             *(fakelowp.matmul(a, b, profile=f"{on}:{profile}") for on in ("emulator", "reference"))
         )
+
+
+def test_a_drawn_sum_of_zeros_keeps_its_sign():
+    got = fakelowp.matmul(
+        [[0, 0]], [[-1, -1, 1], [-1, -1, -1]], [0.0, -0.0, -0.0], "fp16,rounding=stochastic"
+    )
+    assert_same_bits(got, np.float32([[0.0, -0.0, 0.0]]))
