@@ -164,7 +164,7 @@ def _joined(unit: Unit, c: Array, groups: list[Group], negatives: Array | int) -
         return _normalised(unit, exact) + 0.0
 
     if join in ("rounded", "rounded_wrapping"):
-        sums = [np.where(group.exponent > lowest, group.sum, 0) for group in groups]
+        sums = [np.where((own > lowest) | ~np.isfinite(each), each, 0) for own, each in groups]
         for kept in (join_bits, bits) if accumulator.is_narrow else (join_bits,):
             sums = [_to_multiple(each, top - kept, lambda x: np.floor(x + 0.5)) for each in sums]
             wide = _to_multiple(wide, top - kept, _away)

@@ -145,7 +145,7 @@ def _join(unit: Unit, total: Value, powers: Values, sums: Values, negatives: Val
         return rounded(unit, exact) + 0.0
     block = reduce(add, [snapped(each, most * fine, floor) for each in sums]) if sums[1:] else sums[0]
     if core.join == "added":
-        return operations.add(total, rounded(unit, block), rounding=core.sums)
+        return operations.add(c, rounded(unit, block), rounding=core.sums)
     least = core.sums.format.smallest_normal
     own = binade(c).at_least(least).at_most(_ABOVE_ANY_PRODUCT)
     quantum = most.at_least(own) * coarse
