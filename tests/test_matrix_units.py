@@ -57,6 +57,7 @@ def test_recorded_results(arguments):
         ("mi100,format=bf16", [2.0**100, -(2.0**100)], [2.0**100] * 2, 3, 3),
         ("mi300,format=bf16", [2.0**100, -(2.0**100)], [2.0**100] * 2, 3, np.nan),
         ("blackhole,core_products=exact,min_exponent=-10", [np.inf], [2**-20], 1, np.inf),
+        ("blackhole,core_products=exact", [np.inf], [0], 1, np.nan),
         ("blackhole,join=added", [1], [-(2.0**127)], np.inf, 2.0**127),
         # Empty blocks, and blocks that only look empty in float32.
         ("rdna3", [0, -1], [1, 0], 0, 0),

@@ -134,7 +134,8 @@ def _join(unit: Unit, total: Value, powers: Values, sums: Values, negatives: Val
         return rounded(unit, exact) + 0.0  # an underflow is +0
     if core.join.startswith("rounded"):
         sums = [
-            (power.widened() > unit.lowest).select(each, 0) for power, each in zip(powers, sums, strict=True)
+            (power.widened() > unit.lowest).select(each, each * 0)
+            for power, each in zip(powers, sums, strict=True)
         ]
         top = most.at_least(own).at_most(_ABOVE_ANY_PRODUCT)
         for quantum in [top * coarse, *[top * fine] * core.sums.format.is_narrow]:
