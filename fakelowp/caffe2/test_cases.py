@@ -18,7 +18,8 @@ from fakelowp.caffe2.tensors import *  # noqa: F403
 from fakelowp.deadlines import outside_deadline
 from fakelowp.errors import Unsupported
 from fakelowp.frontends.caffe2.blobs import DATA_TYPES, to_tensors
-from fakelowp.frontends.caffe2.evaluating import NATIVE, Evaluator
+from fakelowp.frontends.caffe2.draft import NATIVE
+from fakelowp.frontends.caffe2.evaluating import Evaluator
 from fakelowp.frontends.caffe2.operators.fills import RANDOM
 
 _NO_GRADIENTS = "gradient checks are skipped, since fakelowp's Caffe2 API is for inference"

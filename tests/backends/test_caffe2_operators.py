@@ -198,6 +198,22 @@ def sparse_features(d):
         call("SparseToDense", indices, table[indices]),
         call("SparseToDense", indices, np.int32(indices), table),
     )
+    ranges, keys = (
+        np.stack([d.whole(99, d.n, 2), d.whole(2, d.n, 2) * np.int32([3, 1])], 2),
+        d.rng.permutation(160),
+    )
+    for more in ((), (keys,)):
+        yield call("GatherRangesToDense", table.ravel(), ranges, *more, outputs=2, lengths=[3, 1])
+    yield call("LengthsGather", table[indices], lengths, d.whole(d.n, 4))
+    yield from (call("LengthsToShape", np.int32([d.c] * d.n)), call("ResizeLike", table, table.T.copy()))
+    yield call("SparseLengthsPositionalWeightedSum", table, d.floats(5), indices, lengths)
+    yield call("BatchDenseToSparse", np.int64(lengths), indices, d.floats(d.n, 20))
+    ids = np.repeat(np.arange(d.n, dtype=np.int32), lengths)
+    for kind, more in (("Sum", ()), ("Mean", ()), ("WeightedSum", (weights,))):
+        for order, segments in (("Sorted", ids), ("Unsorted", 2 * d.rng.permutation(ids))):
+            yield call(f"{order}Segment{kind}", table[indices], *more, segments)
+            yield call(f"Sparse{order}Segment{kind}", table, *more, indices, segments)
+    yield call("UnsortedSegmentSum", table[indices], ids, num_segments=9)
     mask = {"mask": [7, 0, 19, 3], "return_presence_mask": 1, "outputs": 2}
     yield call("SparseToDenseMask", indices, weights, np.array(-1, np.float32), **mask)
     yield call("SparseToDenseMask", indices, table[indices], table[0], lengths, **mask)
@@ -273,6 +289,7 @@ def embeddings(d):
         op, blobs = call(f"FloatToFused{bits}BitRowwiseQuantized", table)
         packed = tables[f"Fused{bits}BitRowwise"] = Evaluator(op, d.rng)(blobs)["y0"]
         yield from ((op, blobs), call(f"Fused{bits}BitRowwiseQuantizedToFloat", packed))
+    yield call("GatherFused8BitRowwise", tables["Fused8BitRowwise"], indices)
     for suffix, rows in tables.items():
         yield call(f"SparseLengthsSum{suffix}", rows, indices, lengths)
         yield call(f"SparseLengthsMean{suffix}", rows, indices, lengths)
@@ -307,6 +324,7 @@ def fills(d):
         yield call(f"GivenTensor{kind}Fill", shape=whole.shape, values=values.ravel().tolist())
     for kind in ("", "Double"):
         yield call(f"GivenTensor{kind}Fill", shape=[d.c], values=d.floats(d.c).tolist())
+    yield call("GivenTensorDoubleFill", shape=[2], values=[0.5, 2.0], dtype=TensorProto.INT32)
     data, target = whole.astype(np.uint8).tobytes(), {"Y_scale": 0.5, "Y_zero_point": 3}
     yield call("GivenTensorByteStringToUInt8Fill", shape=whole.shape, values=[data])
     yield call("Int8GivenTensorFill", shape=whole.shape, values=data, **target)

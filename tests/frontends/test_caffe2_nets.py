@@ -60,13 +60,12 @@ def test_a_net_reads_the_same_however_it_was_saved(data, tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "is empty"),
         (PREDICT.SerializeToString()[:-9], "damaged or cut short"),
         (b'name: "n"\nop { tpye: "Relu" }', "unknown field 'tpye' in line 2 of f; did you mean 'type'"),
         (b'op { type: "Relu"', "not a valid Caffe2 text net"),
         (b"op { arg { n { " * 5000, "not a valid Caffe2 text net"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_a_bad_file_is_named(data, message):
     with pytest.raises(fakelowp.Error, match=message):
@@ -246,3 +245,31 @@ def test_core_nets_and_int8_tensors_are_taken_as_they_are():
     assert fakelowp.check(predict, feeds, init_net=init).ok
     for unnamed in (feeds["q"], [feeds["q"]], (feeds["q"],)):
         assert fakelowp.run(predict, unnamed, init_net=init)["y"].tolist() == [1, 1.5, 2]
+
+
+def test_an_init_net_may_be_empty_and_a_predict_net_may_not(tmp_path):
+    (empty := tmp_path / "empty.pbtxt").write_text("# no weights\n")
+    assert fakelowp.run(net("Relu X -> Y"), X, init_net=empty)["Y"].tolist() == [[1, 1], [0, 0]]
+    with pytest.raises(fakelowp.Error, match=r"empty\.pbtxt has no operators"):
+        fakelowp.run(empty, X)
+
+
+def test_a_shape_may_be_worked_out_by_the_net_or_fed():
+    reshape, x = "Reshape X shape -> Y old", floats(2, 6)
+    order = op("GivenTensorIntFill -> order", shape=[2], values=[1, 0])
+    assert fakelowp.run(net("Shape X -> s", order, "Gather s order -> shape", reshape), x)["Y"].shape == (
+        6,
+        2,
+    )
+    run = fakelowp.compile(net(reshape))
+    for shape in ((3, 4), (4, 3), (1, 12)):
+        assert run({"X": x, "shape": np.array(shape)})["Y"].shape == shape
+    with pytest.raises(fakelowp.Unsupported, match="'shape' decides a shape"):
+        fakelowp.run(net("Negative n -> shape", reshape), {"X": x, "n": [-12]})
+
+
+def test_an_int8_product_that_gives_floats_is_refused():
+    (product := op("Int8FC X W b -> Y", dequantize_output=1)).engine = "DNNLOWP"
+    codes = Int8Tensor(np.ones((2, 2), np.uint8), 1, 0)
+    with pytest.raises(fakelowp.Unsupported, match="dequantize_output"):
+        fakelowp.run(net(product), {"X": codes, "W": codes, "b": floats(2)})

@@ -1,14 +1,12 @@
 """Shape hints, and what else tells the types of a net's inputs before they are fed."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from fakelowp.errors import Error
 from fakelowp.frontends.caffe2.blobs import dtype_of
-from fakelowp.frontends.caffe2.operators import roles
-from fakelowp.frontends.caffe2.steps import NetStep
 from fakelowp.graph import TensorType
 from fakelowp.graph.shapes import checked_shape
 
@@ -38,11 +36,6 @@ def _shape(name: object, dims: Any) -> tuple[int, ...]:
         return checked_shape(dims, f"the hint for {name!r}")
     except (TypeError, ValueError):
         raise Error(f"the hint for {name!r} must be a list of sizes, not {dims!r:.60}") from None
-
-
-def input_roles(steps: Sequence[NetStep]) -> dict[str, str]:
-    """What each blob is to the first operator that reads it."""
-    return {name: role for step in reversed(steps) for name, role in roles(step).items()}
 
 
 def expected_type(role: str, hint: TensorType | None, bounds: tuple[int, int] | None) -> TensorType:

@@ -5,9 +5,10 @@ from itertools import count
 
 import numpy as np
 
-from fakelowp.caffe2.offloading.hints import expected_type, input_roles
+from fakelowp.caffe2.offloading.hints import expected_type
 from fakelowp.frontends.caffe2.arguments import make_operator
 from fakelowp.frontends.caffe2.blobs import Blob
+from fakelowp.frontends.caffe2.operators import input_roles
 from fakelowp.frontends.caffe2.steps import NetStep, free_inputs
 from fakelowp.graph import TensorType
 from fakelowp.graph.inference import static_shape

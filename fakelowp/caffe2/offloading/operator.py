@@ -9,7 +9,6 @@ import numpy as np
 from fakelowp.backends import Backend
 from fakelowp.backends.protocol import abilities_of
 from fakelowp.caffe2.offloading.backend import chosen_backend
-from fakelowp.caffe2.offloading.hints import input_roles
 from fakelowp.caffe2.offloading.planning import converted
 from fakelowp.checking.programs import Compiled
 from fakelowp.deadlines import outside_deadline
@@ -29,7 +28,6 @@ from fakelowp.graph import Graph, Tensors, TensorType
 Program = Callable[[Tensors], Tensors]
 
 _MOST_PROGRAMS = 16
-_DECIDE_SHAPES = ("shape", "sizes", "starts", "ends", "like", "tiles", "axis")
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,6 @@ class OnnxifiOperator:
         if not is_whole or (len(op.input), len(op.output)) != (len(self._inputs), len(self._outputs)):
             raise Error("an Onnxifi operator does not match the net inside it; run onnxifi_caffe2_net again")
         self._backend = chosen_backend()
-        self._roles = input_roles(self._steps)
         # A library compiles once, at the bounds, and reads only as many indices as the lengths add up to.
         self._ragged = set() if abilities_of(self._backend).compile_net else self._find_ragged()
         self._programs: dict[object, tuple[Graph, Program]] = {}
@@ -106,16 +103,8 @@ class OnnxifiOperator:
             return blob
         return _with_codes(blob, np.pad(array, [(0, shape[0] - len(array))] + [(0, 0)] * (array.ndim - 1)))
 
-    def _draft(self, fed: Mapping[str, Blob]) -> Draft:
-        fixed = {
-            name: blob
-            for name, blob in fed.items()
-            if self._roles.get(name) in _DECIDE_SHAPES and _codes(blob).dtype.kind == "i"
-        }
-        return draft_for({name: fed[name] for name in fed if name not in fixed}, self._weights | fixed)
-
     def _run(self, fed: Mapping[str, Blob]) -> Tensors:
-        draft, tensors = self._draft(fed), to_tensors(fed)
+        draft, tensors = draft_for(fed, self._weights, self._steps), to_tensors(fed)
         feeds = {name: tensors.pop(name) for name in draft.inputs}
         key = (*draft.inputs.values(), *(array.tobytes() for array in tensors.values()))
         if key not in self._programs:
@@ -147,7 +136,7 @@ class OnnxifiOperator:
 
     def _trimmed(self, results: Tensors, real: Mapping[str, Blob]) -> Tensors:
         """Cuts each output to the shape that it would have had without padding."""
-        draft = self._draft(real)
+        draft = draft_for(real, self._weights, self._steps)
         try:
             translate_all(draft, self._steps)
         except Error:

@@ -8,12 +8,12 @@ import numpy as np
 
 from fakelowp.backends import Backend
 from fakelowp.backends.protocol import abilities_of
-from fakelowp.caffe2.offloading.hints import expected_type, input_roles
+from fakelowp.caffe2.offloading.hints import expected_type
 from fakelowp.errors import Unsupported
 from fakelowp.frontends.caffe2.arguments import make_argument
 from fakelowp.frontends.caffe2.blobs import DATA_TYPES, Blob, parameter_names, parameter_tensors
 from fakelowp.frontends.caffe2.nets import draft_for
-from fakelowp.frontends.caffe2.operators import results, translate
+from fakelowp.frontends.caffe2.operators import input_roles, results, translate
 from fakelowp.frontends.caffe2.operators.fakes import FAKES
 from fakelowp.frontends.caffe2.operators.fills import RANDOM
 from fakelowp.frontends.caffe2.schema import MESSAGES, Argument, TensorProto
@@ -52,7 +52,9 @@ class Offloading:
         self.reads = Counter(name for step in steps for name in step.inputs)
         self.outputs = set(outputs)
         fed = {name: blob for name, blob in present.items() if name not in weights}
-        self._draft = draft = draft_for(fed, {name: present[name] for name in present.keys() - fed.keys()})
+        self._draft = draft = draft_for(
+            fed, {name: present[name] for name in present.keys() - fed.keys()}, {}
+        )
         embedding = {name for step in steps if "Lengths" in step.op.type for name in step.inputs}
         roles = input_roles(steps)
         for name in (name for name in free_inputs(steps) if name not in present):

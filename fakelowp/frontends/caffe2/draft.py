@@ -16,6 +16,16 @@ from fakelowp.frontends.caffe2.steps import NetStep
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.inference import Inference, static_shape
 from fakelowp.graph.model import claim_name
+from fakelowp.graph.program import PlannedProgram
+from fakelowp.profiles import load_builtin
+
+NATIVE = "fp32,fma=false"  # the arithmetic of Caffe2's plain operators
+
+
+def on_the_reference(graph: Graph) -> PlannedProgram:
+    from fakelowp.reference import ReferenceEngine
+
+    return PlannedProgram(graph, load_builtin(NATIVE), ReferenceEngine())
 
 
 class UnknownShape(Unsupported):
@@ -133,9 +143,12 @@ class Site:
         return tuple(map(int, self.weight(self.inputs[position]).ravel()))
 
     def weight(self, name: str) -> np.ndarray:
-        if name not in self.draft.constants:
-            raise UnknownShape(f"{name!r} decides a shape or a layout, so it must be a weight")
-        return self.draft.constants[name]
+        """A constant, or what the net works out from constants and shapes alone."""
+        if name in self.draft.constants:
+            return self.draft.constants[name]
+        if (graph := self.draft.graph([name], mixed=True)).inputs:
+            raise UnknownShape(f"{name!r} decides a shape or a layout, so it must follow from the weights")
+        return on_the_reference(graph)({})[name]
 
     def quantised(self, name: str) -> tuple[str, str, str]:
         if not self.draft.is_quantised(name):

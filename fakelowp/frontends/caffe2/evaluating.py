@@ -7,15 +7,11 @@ import numpy as np
 
 from fakelowp.errors import Error, unknown
 from fakelowp.frontends.caffe2.blobs import Blob, to_blob, to_tensors
-from fakelowp.frontends.caffe2.draft import Draft
+from fakelowp.frontends.caffe2.draft import Draft, on_the_reference
 from fakelowp.frontends.caffe2.operators import check, is_custom, translate
 from fakelowp.frontends.caffe2.schema import OperatorDef
 from fakelowp.frontends.caffe2.steps import single_assignment
 from fakelowp.graph import Graph, TensorType
-from fakelowp.graph.program import PlannedProgram
-from fakelowp.profiles import load_builtin
-
-NATIVE = "fp32,fma=false"
 
 
 def look_up(blobs: Mapping[str, Blob | None], name: str, where: str = "") -> Blob:
@@ -38,7 +34,7 @@ class Evaluator:
         if is_custom(op.type):
             draft = Draft(dict.fromkeys(op.input, TensorType()), {})
             translate(draft, self._step)
-            self._custom = _on_the_reference(draft.graph(self._step.outputs, mixed=True))
+            self._custom = on_the_reference(draft.graph(self._step.outputs, mixed=True))
 
     def __call__(
         self, blobs: Mapping[str, Blob | None], compile: Callable[[Graph], Any] | None = None
@@ -51,11 +47,5 @@ class Evaluator:
             draft = Draft({}, tensors, self._random)
             translate(draft, step)
             graph = draft.graph(step.outputs, mixed=True)
-            results = (compile or _on_the_reference)(graph)({}) if graph.nodes else dict(graph.constants)
+            results = (compile or on_the_reference)(graph)({}) if graph.nodes else dict(graph.constants)
         return {blob: to_blob(name, results) for blob, name in zip(step.op.output, step.outputs, strict=True)}
-
-
-def _on_the_reference(graph: Graph) -> PlannedProgram:
-    from fakelowp.reference import ReferenceEngine
-
-    return PlannedProgram(graph, load_builtin(NATIVE), ReferenceEngine())

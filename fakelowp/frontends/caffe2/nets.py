@@ -1,6 +1,7 @@
 """A predict net, its init net and its feeds as a graph."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,15 @@ from fakelowp.frontends.caffe2.blobs import (
 )
 from fakelowp.frontends.caffe2.draft import Draft
 from fakelowp.frontends.caffe2.evaluating import Evaluator
-from fakelowp.frontends.caffe2.operators import check, results, translate
+from fakelowp.frontends.caffe2.operators import check, input_roles, results, translate
 from fakelowp.frontends.caffe2.reading import as_net
 from fakelowp.frontends.caffe2.schema import NetDef, OperatorDef
 from fakelowp.frontends.caffe2.steps import NetStep, free_inputs, single_assignment, with_aliases_copied
 from fakelowp.frontends.tensor_files import UNNAMED
 from fakelowp.graph import Graph, Tensors, TensorType
 from fakelowp.graph.shapes import checked_shape
+
+_DECIDE_SHAPES = ("shape", "sizes", "starts", "ends", "like", "tiles", "axis")
 
 
 def graph_from_nets(
@@ -36,7 +39,9 @@ def graph_from_nets(
     """
     net = as_net(predict)
     if not net.op:
-        raise Error(f"the net {net.name!r} has no operators")
+        raise Error(
+            f"{predict if isinstance(predict, PathLike) else f'the net {net.name!r}'} has no operators"
+        )
     for step in single_assignment(net.op)[0]:
         check(step)
     steps, latest = single_assignment(with_aliases_copied(net.op))
@@ -56,7 +61,7 @@ def graph_from_nets(
     swaps = {old: new for pair in latest.items() for old, new in (pair, pair[::-1])}
     steps = [step.with_names(swaps) for step in steps]
     fed, weights, declared = (_with_keys(each, swaps) for each in (fed, weights, declared))
-    draft = draft_for(fed, weights)
+    draft = draft_for(fed, weights, steps)
     draft.add_inputs(declared)
     draft.refuses_misspellings = True
     translate_all(draft, steps)
@@ -80,10 +85,11 @@ def _fed_and_weights(
     return fed, {name: blob for name, blob in blobs.items() if name not in fed}
 
 
-def draft_for(fed: Mapping[str, Blob], weights: Mapping[str, Blob]) -> Draft:
-    """Scales and zero points are constants even where the codes are fed, as they are for a compiler."""
-    tensors = to_tensors(fed)
-    inputs = {name: TensorType.of(tensors.pop(name)) for name in fed}
+def draft_for(fed: Mapping[str, Blob], weights: Mapping[str, Blob], steps: Sequence[NetStep] = ()) -> Draft:
+    """Scales, zero points and integers that decide a shape in `steps` are constants even if fed."""
+    tensors, roles = to_tensors(fed), input_roles(steps)
+    varying = [x for x in fed if roles.get(x) not in _DECIDE_SHAPES or tensors[x].dtype.kind != "i"]
+    inputs = {name: TensorType.of(tensors.pop(name)) for name in varying}
     return Draft(inputs, to_tensors(weights) | tensors)
 
 

@@ -68,15 +68,12 @@ def _parse_text(data: bytes, where: str) -> NetDef:
     if len(data) > MAX_TEXT_BYTES:
         raise Error(f"{where} is larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB for a text net")
     try:
-        net = text_format.Parse(decode_text(data), NetDef())
+        return text_format.Parse(decode_text(data), NetDef())
     except (text_format.Error, ValueError, RecursionError) as error:
         if (found := _UNKNOWN_FIELD.match(str(error))) and found[2] in MESSAGES:
             fields = MESSAGES[found[2]].DESCRIPTOR.fields_by_name
             raise unknown("field", found[3], fields, f"line {found[1]} of {where}") from None
         raise Error(f"{where} is not a valid Caffe2 text net: {error!s:.200}") from None
-    if not net.ListFields():
-        raise Error(f"{where} is empty")
-    return net
 
 
 def _checked(net: NetDef, where: str) -> NetDef:

@@ -113,16 +113,16 @@ def _gemm(writer: Writer, node: Node) -> None:
     writer.result("FC" if node.attributes.get("transB") else "FCTransposed", rows, b, bias)
 
 
-def _window_arguments(writer: Writer, node: Node, kernel: tuple[int, ...]) -> dict[str, Any]:
+def window_arguments(writer: Writer, node: Node, kernel: tuple[int, ...]) -> dict[str, Any]:
     placing = ("strides", "dilations", "pads", "auto_pad", "ceil_mode")
     given = {name: node.attributes[name] for name in placing if name in node.attributes}
     windows = place_windows(writer.shape(node.inputs[0])[2:], kernel, **given)
     need(len(kernel) <= 3 and not any(windows.overhang), "at most three spatial axes, and no partial window")
     pads = windows.before + windows.after
-    if node.op != "Conv":
+    if is_pool := "Pool" in node.op:
         need(set(windows.dilations) == {1}, "no dilation")
         need(all(pad < size for pad, size in zip(pads, kernel * 2, strict=True)), "pads within the kernel")
-    dilations = windows.dilations if node.op == "Conv" else None
+    dilations = None if is_pool else windows.dilations
     return {
         "kernels": kernel,
         "strides": windows.strides,
@@ -133,7 +133,7 @@ def _window_arguments(writer: Writer, node: Node, kernel: tuple[int, ...]) -> di
 
 
 def _convolution(writer: Writer, node: Node) -> None:
-    arguments = _window_arguments(writer, node, writer.shape(node.inputs[1])[2:])
+    arguments = window_arguments(writer, node, writer.shape(node.inputs[1])[2:])
     writer.result("Conv", *filter(None, node.inputs), group=node.attributes.get("group", 1), **arguments)
 
 
@@ -149,7 +149,7 @@ def _transposed_convolution(writer: Writer, node: Node) -> None:
 
 
 def _pool(writer: Writer, node: Node) -> None:
-    arguments = _window_arguments(writer, node, tuple(node.attributes["kernel_shape"]))
+    arguments = window_arguments(writer, node, tuple(node.attributes["kernel_shape"]))
     writer.result(
         node.op, *node.inputs, count_include_pad=node.attributes.get("count_include_pad"), **arguments
     )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fakelowp.frontends.caffe2.blobs import parameter_names
+from fakelowp.frontends.caffe2.exporting.computing import window_arguments
 from fakelowp.frontends.caffe2.exporting.writer import Exporter, Writer, need
 from fakelowp.frontends.caffe2.operators.embeddings import TABLE_SUFFIXES
 from fakelowp.graph import Node
@@ -65,13 +66,36 @@ def _relu(writer: Writer, node: Node) -> None:
     writer.result("Int8Relu", codes, Y_scale=value, Y_zero_point=int(writer.scalar(1)))
 
 
+def _int8_bias(writer: Writer) -> str:
+    need(bias := writer.input(8), "a bias")
+    return writer.quantised(*writer.node.inputs[8:]) if writer.input(9) else bias
+
+
 def _fully_connected(writer: Writer, node: Node) -> None:
-    bias = writer.input(8)
-    need(bias, "a bias")
-    blobs = writer.quantised(*node.inputs[:3]), writer.quantised(*node.inputs[3:6])
-    if writer.input(9):
-        writer.quantised(*node.inputs[8:])
-    writer.result("Int8FC", *blobs, bias, **writer.quantisation(6)).engine = node.attributes.get("engine", "")
+    blobs = writer.quantised(*node.inputs[:3]), writer.quantised(*node.inputs[3:6]), _int8_bias(writer)
+    writer.result("Int8FC", *blobs, **writer.quantisation(6)).engine = node.attributes.get("engine", "")
+
+
+def _convolution(writer: Writer, node: Node) -> None:
+    """Caffe2's has its channels last."""
+
+    def channels_last(at: int) -> str:
+        codes, order = node.inputs[at], (0, 2, 3, 1)
+        if codes in writer.constants:
+            moved = writer.constant("nhwc", writer.constants[codes].transpose(order).copy())
+        else:
+            grid = {"Y_scale": float(writer.scalar(at + 1)), "Y_zero_point": int(writer.scalar(at + 2))}
+            moved = writer.step(
+                "Int8Transpose", writer.quantised(*node.inputs[at : at + 3]), axes=order, **grid
+            )
+        return writer.quantised(moved, *node.inputs[at + 1 : at + 3])
+
+    need(len(kernel := writer.shape(node.inputs[3])[2:]) == 2, "two spatial axes")
+    blobs, grid = (channels_last(0), channels_last(3), _int8_bias(writer)), writer.quantisation(6)
+    arguments = window_arguments(writer, node, kernel) | {"order": "NHWC", "group": node.settings["group"]}
+    product = writer.add("Int8Conv", blobs, [writer.temporary("nhwc")], **arguments, **grid)
+    product.engine = node.attributes.get("engine", "")
+    writer.result("Int8Transpose", product.output[0], axes=(0, 3, 1, 2), **grid)
 
 
 def _add(writer: Writer, node: Node) -> None:
@@ -94,6 +118,7 @@ EXPORTERS: dict[str, Exporter] = {
     "Int8Relu": _relu,
     "Int8Add": _add,
     "Int8FC": _fully_connected,
+    "Int8Conv": _convolution,
     "Int8Swish": _swish,
     "TanhInt8Quantize": lambda writer, node: _quantise(writer, writer.step("Tanh", node.inputs[0])),
     "LayerNormInt8Quantize": _layer_norm_and_quantise,

@@ -1,6 +1,7 @@
 """Every Caffe2 operator that we know, and its translation to nodes."""
 
 import re
+from collections.abc import Sequence
 
 from fakelowp.errors import Error, Unsupported, unknown
 from fakelowp.frontends.caffe2.arguments import Arguments
@@ -92,6 +93,11 @@ def roles(step: NetStep) -> dict[str, str]:
     """What the operator's signature calls each of a step's inputs."""
     names = OPERATORS[step.op.type].inputs if step.op.type in OPERATORS else []
     return {blob: name.rstrip("?.") for blob, name in zip(step.inputs, names, strict=False)}
+
+
+def input_roles(steps: Sequence[NetStep]) -> dict[str, str]:
+    """What each blob is to the first operator that reads it."""
+    return {name: role for step in reversed(steps) for name, role in roles(step).items()}
 
 
 def results(step: NetStep) -> tuple[str, ...]:

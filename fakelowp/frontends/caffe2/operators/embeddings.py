@@ -10,6 +10,7 @@ from fakelowp.frontends.caffe2.draft import Site, Translator, composed
 from fakelowp.graph.shapes import checked_shape
 
 TABLE_SUFFIXES = {0: "", 8: "Fused8BitRowwise", 4: "Fused4BitRowwise"}
+_KINDS = (("Sum", ""), ("WeightedSum", "weights "), ("Mean", ""))
 
 
 def _sparse_lengths(site: Site, bits: int, mean: int) -> None:
@@ -64,6 +65,57 @@ def _gather_ranges(site: Site, data: str, ranges: str) -> list[str]:
     return [site("Gather", data, indices), site.reduced("ReduceSum", lengths, [1])]
 
 
+def _ranges_to_dense(site: Site, data: str, ranges: str, keys: str = "") -> list[str]:
+    """An output for each feature. A range of another length than the feature's gives zeros."""
+    lengths, results = site.arguments.integers("lengths"), []
+    if (count := len(site.outputs)) != len(lengths) or site.shape(ranges)[1:] != (count, 2):
+        raise Error(f"the argument 'lengths' and {ranges!r} must each describe {count} features")
+    data, keys = (x and site("Concat", x, np.zeros(1, site.dtype(x)), axis=0) for x in (data, keys))
+    ranges = site.cast(ranges, np.int64)
+    for at, length in enumerate(lengths):
+        start, size = site.several(2, "Split", site("Gather", ranges, at, axis=1), axis=1, num_outputs=2)
+        places = site("Add", start, np.arange(*checked_shape([length])))
+        places = site("Where", site("Equal", size, length), places, -1)
+        if keys:
+            sorting = site("Gather", keys, places), site.constant("k", [length])
+            places = site("GatherElements", places, site.several(2, "TopK", *sorting, largest=0)[1], axis=1)
+        results.append(site("Gather", data, places))
+    return results
+
+
+def _gather_segments(site: Site, items: str, lengths: str, indices: str) -> str:
+    segments, places = _segment_places(site, site("Gather", lengths, indices))
+    starts = site("Gather", site("CumSum", lengths, 0, exclusive=1), indices)
+    return site("Gather", items, site("Add", site("Gather", starts, segments), places))
+
+
+def _lengths_to_shape(site: Site) -> None:
+    lengths = site.weight(site.inputs[0])
+    if len(np.unique(lengths)) != 1:
+        raise Error("the lengths must all be the same")
+    site.fill(0, np.array([lengths.size, lengths.flat[0]], np.int32))
+
+
+def _by_position(site: Site, data: str, weights: str, indices: str, lengths: str) -> str:
+    each = site("Gather", weights, _segment_places(site, lengths)[1])
+    return site("SparseLengthsReduce", data, indices, lengths, each, bits=0, mean=0)
+
+
+def _by_segment(kind: str, is_sparse: bool, site: Site, data: str, *rest: str) -> str:
+    """`rest` has any weights, then any indices, then the segment of each term."""
+    count = max(site.arguments.integer("num_segments", 0), 0)
+    order, lengths = site.several(2, "GroupIndices", rest[-1], count=count)
+    indices = site("Gather", rest[-2], order) if is_sparse else order
+    weights = [site("Gather", rest[0], order)] if kind == "WeightedSum" else []
+    return site("SparseLengthsReduce", data, indices, lengths, *weights, bits=0, mean=int(kind == "Mean"))
+
+
+def _dense_to_batch(site: Site, lengths: str, indices: str, dense: str) -> str:
+    rows = site.cast(_segment_places(site, lengths)[0], np.int64)
+    pairs = (site("Unsqueeze", each, [1]) for each in (rows, site.cast(indices, np.int64)))
+    return site("GatherND", dense, site("Concat", *pairs, axis=1))
+
+
 def _sparse_to_dense(site: Site, indices: str, values: str, like: str = "") -> str:
     count = site.shape(like)[0] if like else site.arguments.integer("output_first_dim", 0)
     order, lengths = site.several(2, "GroupIndices", indices, count=count)
@@ -114,12 +166,12 @@ OPERATORS = {
             f"{'table' if bits else 'data'} {weights}indices lengths -> Y",
             partial(_sparse_lengths, bits=bits, mean=int(kind == "Mean")),
         )
-        for kind, weights in (("Sum", ""), ("WeightedSum", "weights "), ("Mean", ""))
+        for kind, weights in _KINDS
         for bits, suffix in TABLE_SUFFIXES.items()
     },
     **{
         name: composed(f"{blobs} -> Y", partial(formula, int(kind == "Mean")))
-        for kind, weights in (("Sum", ""), ("WeightedSum", "weights "), ("Mean", ""))
+        for kind, weights in _KINDS
         for name, blobs, formula in (
             (f"Lengths{kind}", f"data {weights}lengths", _by_lengths),
             (
@@ -129,12 +181,28 @@ OPERATORS = {
             ),
         )
     },
+    **{
+        f"{sparse}{order}Segment{kind}": composed(
+            f"data {weights}{indices}segments -> Y", partial(_by_segment, kind, bool(sparse))
+        )
+        for kind, weights in _KINDS
+        for sparse, indices in (("", ""), ("Sparse", "indices "))
+        for order in ("Sorted", "Unsorted")
+    },
+    "SparseLengthsPositionalWeightedSum": composed("data by_position indices lengths -> Y", _by_position),
+    "GatherFused8BitRowwise": composed(
+        "table indices -> Y", lambda site, *inputs: site("RowwiseDequantize", site("Gather", *inputs), bits=8)
+    ),
     "FloatToRowwiseQuantized8Bits": composed("X -> table scales", _to_codes_and_scales),
     "Rowwise8BitQuantizedToFloat": composed("table scales -> Y", _from_codes_and_scales),
     "LengthsToSegmentIds": composed("lengths -> Y", _segment_places),
     "LengthsRangeFill": composed("lengths -> Y", lambda site, lengths: _segment_places(site, lengths)[1]),
     "LengthsToRanges": composed("lengths -> Y", _ranges),
     "GatherRanges": composed("X ranges -> Y counts", _gather_ranges),
+    "GatherRangesToDense": composed("X ranges keys? -> Y...", _ranges_to_dense),
+    "LengthsGather": composed("X lengths indices -> Y", _gather_segments),
+    "LengthsToShape": Translator("sizes -> Y", _lengths_to_shape),
+    "BatchDenseToSparse": composed("lengths indices X -> Y", _dense_to_batch),
     "SparseToDense": composed("indices values other? -> Y", _sparse_to_dense),
     "SparseToDenseMask": composed("indices values default lengths? -> Y present?", _dense_mask),
     "BatchSparseToDense": composed("lengths indices values other? -> Y", _batch_to_dense),

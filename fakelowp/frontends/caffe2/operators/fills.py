@@ -33,7 +33,8 @@ def _shaped(values: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def _given(dtype: type, site: Site, shape: Shape) -> np.ndarray:
-    chosen = dtype_of(site.arguments.integer("dtype", 0)) if "dtype" in site.arguments else np.dtype(dtype)
+    is_typed = dtype is np.float32 and "dtype" in site.arguments  # the others ignore that argument
+    chosen = dtype_of(site.arguments.integer("dtype", 0)) if is_typed else np.dtype(dtype)
     return _shaped(site.arguments.numbers("values", chosen), shape)
 
 

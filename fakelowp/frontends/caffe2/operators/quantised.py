@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from fakelowp.errors import Error
+from fakelowp.errors import Error, Unsupported
 from fakelowp.frontends.caffe2.blobs import parameter_names
 from fakelowp.frontends.caffe2.draft import Site, Translator
 from fakelowp.frontends.caffe2.operators import elementwise, normalisation, shapes, windows
@@ -46,6 +46,8 @@ def _layer_norm(site: Site) -> None:
 
 def _product_inputs(site: Site, x: str, w: str, *bias: str) -> tuple[str, ...]:
     """The operands, as they were reshaped or moved, each with the scale and zero point of its blob."""
+    if _engine(site) and site.arguments.integer("dequantize_output", 0):
+        raise Unsupported("dequantize_output is not implemented; follow it with Int8Dequantize instead")
     x_grid, w_grid = (site.quantised(name)[1:] for name in site.inputs[:2])
     b_grid = site.quantised(site.inputs[2])[1:] if bias and site.dtype(site.inputs[2]).kind != "f" else ()
     return (x, *x_grid, w, *w_grid, *site.output_quantisation(), *bias, *b_grid)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from fakelowp.errors import Error
-from fakelowp.frontends.caffe2.draft import Site, Translator
+from fakelowp.frontends.caffe2.draft import Site, Translator, composed
 from fakelowp.graph.shapes import axis_of
 
 
@@ -128,6 +128,9 @@ def _size(site: Site) -> None:
 
 OPERATORS = {
     "Reshape": Translator("X shape? -> Y _old_shape?", _reshape),
+    "ResizeLike": composed(
+        "X other -> Y", lambda site, x, other: site.reshaped("resized", x, site.shape(other))
+    ),
     "Flatten": Translator("X -> Y", _flatten),
     "FlattenToVec": Translator("X -> Y", _flatten_to_vector),
     "ExpandDims": Translator("X -> Y", partial(_with_dims, "Unsqueeze")),
