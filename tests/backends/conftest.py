@@ -13,6 +13,7 @@ def faulty_plug_in(tmp_path, monkeypatch):
         "[fakelowp.backends]\nfaulty = tests.backends.faulty_backend:Faulty\n"
         "absent = tests.backends.faulty_backend:Absent\n"
         "positional = tests.backends.faulty_backend:Positional\n"
+        "tidy = tests.backends.faulty_backend:Tidy\n"
         "broken = no_such_module:Backend\n"
     )
     monkeypatch.syspath_prepend(metadata.parent)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -63,3 +64,13 @@ class Absent:
 class Positional(Faulty):
     def compile(self, graph):
         return lambda feeds: list(feeds.values())
+
+
+class Tidy(Faulty):
+    """Leaves a file while a program of its own is alive."""
+
+    def compile(self, graph):
+        program, path = super().compile(graph), Path(os.environ["FAULTY_PROGRAM"])
+        path.touch()
+        weakref.finalize(program, path.unlink)
+        return program

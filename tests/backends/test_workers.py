@@ -128,6 +128,15 @@ def test_a_worker_that_is_killed_between_calls_is_replaced(faulty_plug_in):
     assert run(backend, "Relu") == [0, 2]
 
 
+def test_an_idle_worker_drops_a_program_as_soon_as_we_do(faulty_plug_in, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAULTY_PROGRAM", str(sign := tmp_path / "alive"))
+    backend = Isolated("tidy", "tidy", 60)
+    program = backend.compile(single_node("Relu", FEEDS))
+    assert sign.exists()
+    del program
+    assert not sign.exists()
+
+
 def test_a_worker_ends_with_its_backend(faulty_plug_in):
     backend = Isolated("faulty", "faulty", 60)
     pid = backend.abilities.versions["pid"]

@@ -21,7 +21,7 @@ _kept: dict[int, Any] = {}  # graphs and programs, by the parent's key for them
 
 def start(spec: str, libraries: Sequence[str]) -> Message:
     global _backend, _abilities
-    prepare(libraries, (), 0)
+    prepare(libraries, 0)
     _backend = load_backend(spec)
     _abilities = abilities_of(_backend)
     return {
@@ -32,14 +32,16 @@ def start(spec: str, libraries: Sequence[str]) -> Message:
     }
 
 
-def prepare(libraries: Sequence[str], released: Sequence[int], wanted: int) -> bool:
+def prepare(libraries: Sequence[str], wanted: int) -> bool:
     """Catches up with the parent, and says whether this process has what it wants."""
     for path in libraries:
         if Path(path) not in LIBRARY_PATHS:
             resolve_name("fakelowp.library:load")(path)  # by name, since that layer is above this one
-    for key in released:
-        _kept.pop(key, None)
     return wanted in _kept
+
+
+def release(key: int) -> None:
+    _kept.pop(key, None)
 
 
 def keep(key: int, graph: Message) -> None:

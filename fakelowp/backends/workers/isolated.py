@@ -28,7 +28,6 @@ class Isolated:
         self._keys = itertools.count()
         self._graph_keys: weakref.WeakKeyDictionary[Graph, int] = weakref.WeakKeyDictionary()
         self._supported: weakref.WeakKeyDictionary[Graph, dict[Node, bool]] = weakref.WeakKeyDictionary()
-        self._released: list[int] = []
         path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self._worker = Worker(name, [sys.executable], Path(__file__).with_name("host.py"), timeout, path)
         description = self._worker.start(f"{inner},isolate=false", list(map(str, LIBRARY_PATHS)))
@@ -88,7 +87,7 @@ class Isolated:
                     build(key)
                 return self._worker.call("run", key, feeds)
 
-        weakref.finalize(run, self._released.append, key)
+        self._release_with(run, key)
         with self._worker.lock:
             placement = build(key)
         if placement is not None:
@@ -102,12 +101,19 @@ class Isolated:
     def _sent(self, graph: Graph) -> int:
         if graph not in self._graph_keys:
             self._graph_keys[graph] = next(self._keys)
-            weakref.finalize(graph, self._released.append, self._graph_keys[graph])
+            self._release_with(graph, self._graph_keys[graph])
         key = self._graph_keys[graph]
         if not self._has(key):
             self._worker.call("keep", key, graph_to_message(graph))
         return key
 
     def _has(self, key: int) -> bool:
-        released = [self._released.pop() for _ in range(len(self._released))]
-        return self._worker.call("prepare", list(map(str, LIBRARY_PATHS)), released, key)
+        return self._worker.call("prepare", list(map(str, LIBRARY_PATHS)), key)
+
+    def _release_with(self, owner: object, key: int) -> None:
+        weakref.finalize(owner, _release, weakref.ref(self._worker), key).atexit = False
+
+
+def _release(worker: "weakref.ref[Worker]", key: int) -> None:
+    if alive := worker():
+        alive.call_when_idle("release", key)

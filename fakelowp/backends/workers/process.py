@@ -91,6 +91,8 @@ class Worker:
         self._command = python, script, {**os.environ, **environment}, os.getcwd()
         self._start_arguments: tuple[Any, ...] = ()
         self._process: _Process | None = None
+        self._deferred: list[tuple[str, Sequence[Any]]] = []
+        self._in_request = False
         self.lock = threading.RLock()
 
     def start(self, *arguments: Any) -> Any:
@@ -114,13 +116,40 @@ class Worker:
 
     def call(self, function: str, *arguments: Any) -> Any:
         with self.lock:
-            process = self._process
-            if not process or process.owner != os.getpid() or process.child.poll() is not None:
+            if not self._is_alive:
                 self.start(*self._start_arguments)
             assert self._process
-            return self._request(self._process, function, arguments, self.timeout)
+            result = self._request(self._process, function, arguments, self.timeout)
+            self._catch_up()
+            return result
+
+    def call_when_idle(self, function: str, *arguments: Any) -> None:
+        """For a finaliser, which may run in the middle of a request. It never waits, starts or raises."""
+        self._deferred.append((function, arguments))
+        if self.lock.acquire(blocking=False):
+            try:
+                self._catch_up()
+            finally:
+                self.lock.release()
+
+    @property
+    def _is_alive(self) -> bool:
+        process = self._process
+        return bool(process and process.owner == os.getpid() and process.child.poll() is None)
+
+    def _catch_up(self) -> None:
+        while self._deferred and self._process and self._is_alive and not self._in_request:
+            with suppress(Error):
+                self._request(self._process, *self._deferred.pop(), self.timeout)
 
     def _request(self, process: _Process, function: str, arguments: Sequence[Any], timeout: float) -> Any:
+        self._in_request = True
+        try:
+            return self._exchange(process, function, arguments, timeout)
+        finally:
+            self._in_request = False
+
+    def _exchange(self, process: _Process, function: str, arguments: Sequence[Any], timeout: float) -> Any:
         process.log.truncate(0)
         process.channel.settimeout(timeout)
         try:
