@@ -21,7 +21,7 @@ def unary(name: str, formula: Callable[[Unit, Array], Array]) -> None:
     operator(name)(lambda unit, x: unit.result(formula(unit, x)))
 
 
-_binary("Add", Unit.add)
+_binary("Add", lambda unit, a, b: unit.add(a, b))
 _binary("Sub", Unit.sub)
 _binary("Mul", Unit.mul)
 _binary("Div", Unit.div)

@@ -60,13 +60,28 @@ class NoiseEngine(Engine[Array]):
         self._is_literal = False  # whether it has no others
         self._units: dict[Step, NoisyUnit] = {}
         self._counts = Counter[Step]()
+        self._overflows, self._has_overflowed = True, False
         self._idle: set[Site] = set()
         self._spreads: dict[Site, Spread] = {}
 
     def __call__(self, feeds: Mapping[str, Array], jitter: Jitter | None = None) -> dict[str, Array]:
+        results = self._execute(feeds, jitter)
+        if not jitter and self._has_overflowed:  # which has hidden what the later roundings do
+            self._idle.clear()
+            self._overflows = False
+            self._execute(feeds, None)
+        return results
+
+    def _execute(self, feeds: Mapping[str, Array], jitter: Jitter | None) -> dict[str, Array]:
         self.jitter, self.work = jitter, 0
         self._counts.clear()
         return execute(self._plan, {**self._constants, **feeds}, self)
+
+    @property
+    def saturates(self) -> bool:
+        """Whether an overflow may leave a finite value."""
+        claims = (unit.claim for unit in self._units.values())
+        return any(x.saturates or not x.nearest for each in claims for x in (each.input, each.accumulator))
 
     def load(self, array: Array, constant: bool) -> Array:
         return array.astype(self.dtype, copy=False) if format_of(array.dtype) else array
@@ -135,7 +150,7 @@ class NoiseEngine(Engine[Array]):
             return y
         if self.jitter:
             return self.jitter.round(y, precision, _SCALAR_SHARE if self._is_literal else 1, more)
-        return _overflowing(plainly_rounded(y, precision), precision, True)
+        return self._overflowing(plainly_rounded(y, precision), precision, True)
 
     def stored(self, step: Step, x: ArrayLike, precision: Precision) -> Array:
         """A rounding of given values, which the format may hold already."""
@@ -148,9 +163,17 @@ class NoiseEngine(Engine[Array]):
         rounded = plainly_rounded(y, precision)
         changed = (rounded != y) & (y == y) | (np.abs(y) > precision.largest) & np.isfinite(y)
         if changed.any():
-            return _overflowing(rounded, precision, changed)
+            return self._overflowing(rounded, precision, changed)
         self._idle.add(site)
         return y
+
+    def _overflowing(self, x: Array, precision: Precision, where: Any) -> Array:
+        """A little early, and to infinity even if the device saturates, so that the run shows the harm."""
+        beyond = (np.abs(x) > 0.98 * precision.largest) & np.isfinite(x) & where
+        if not (self._overflows and beyond.any()):
+            return x
+        self._has_overflowed = True
+        return np.where(beyond, x * np.inf, x)
 
     def product(self, unit: "NoisyUnit", a: Array, b: Array, start: Array | None, multiplies: bool) -> Array:
         site, a, b = self._site(unit.of), self.load(a, False), self.load(b, False)
@@ -191,12 +214,6 @@ class NoiseEngine(Engine[Array]):
                 if scatter.any():
                     self._spreads[site] = Spread(np.array(scatter, order="C"), np.array(lean, order="C"))
         return results
-
-
-def _overflowing(x: Array, precision: Precision, where: Any) -> Array:
-    """A little early, and to infinity even if the device saturates, so that the plain run shows the harm."""
-    beyond = (np.abs(x) > 0.98 * precision.largest) & where
-    return np.where(beyond, x * np.inf, x) if beyond.any() else x
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -131,11 +131,13 @@ class Noise:
         stored = _storing(output)
         least = reach(np.array(exact), stored.unit, max(stored.tiny, FP32.smallest_normal)) / np.sqrt(3)
         expected = np.maximum(drawn, least)
+        sizes = np.abs(np.where(np.isfinite(exact), exact, 0))
+        if not self._engines[0].saturates:
+            plain = [_less_avoided_overflows(run, errors, sizes, expected) for run in plain]
         sigma = reduce(np.maximum, (np.abs(run) / 1.4 for run in plain), expected)
         envelope = reduce(np.maximum, map(np.abs, loud), np.zeros(exact.shape))
         sigma = np.where(envelope <= 5 * _LOUDNESS * sigma, sigma, envelope + sigma)  # near a jump
 
-        sizes = np.abs(np.where(np.isfinite(exact), exact, 0))
         scale = np.maximum(sizes, typical(sizes, shortest=min(max(exact.shape), 8)))
         judged = (sigma <= np.maximum(scale * _LARGEST_NOISE, 4 * least)) & (
             sizes + 16 * sigma < min(stored.largest, FP32.largest)
@@ -187,7 +189,8 @@ class Noise:
         is_settled = is_sure or bool(remark and loud) or not (group.hope > 1 or remark)
         # The room that is left for the worst order of a sum shows no answer to be right.
         is_attested = any(np.square(run[live] * inverse[live]).sum() >= live.sum() / 25 for run in plain)
-        usual = np.where(judged & is_attested, np.maximum(4 * sigma, scale / 4), 0)
+        usual = np.where(judged, np.maximum(4 * sigma, scale / 4), (sigma <= scale / 4) * scale / 2)
+        usual = usual * is_attested
         radius, scale, usual, failed = (each.reshape(shape) for each in (radius, scale, usual, failed))
         return _Assessment(radius, scale, usual, failed, remark, is_settled)
 
@@ -220,7 +223,14 @@ class Noise:
             np.maximum(scale, stored.rounding.format.smallest_normal),
         )
         middle = np.where(judged, exact, 0)
-        arrays = middle - radius, middle + radius, ~failed, judged, undecided, undecided & ~(errors <= slight)
+        arrays = (
+            middle - radius,
+            middle + radius,
+            ~failed,
+            judged,
+            undecided,
+            undecided & ~(errors <= np.maximum(slight, usual)),
+        )
         lower, upper, ok, narrow, undecided, far = map(np.asarray, arrays)
         return Judgement(lower, upper, ok, narrow, undecided, far, margins, remark, is_likely=True)
 
@@ -229,6 +239,13 @@ class Noise:
         given = [*self._feeds.values(), *self._yardstick.graph.constants.values()]
         is_finite = all(np.isfinite(run[name]).all() for run in self._plain)
         return is_finite and all((x.astype(np.float64) < np.inf).all() for x in given)
+
+
+def _less_avoided_overflows(plain: Array, errors: Array, sizes: Array, expected: Array) -> Array:
+    """An answer that is near wherever the plain run is ruined had no overflow, so none excuses it."""
+    ruined = ~(np.abs(plain) <= np.maximum(sizes / 2, 16 * expected)) & (sizes > 0)
+    is_near = np.abs(errors[ruined]) <= np.maximum(sizes[ruined] / 8, 8 * expected[ruined])
+    return np.where(ruined, 0, plain) if is_near.size and is_near.all() else plain
 
 
 def _storing(array: Array, converted: Format | None = None) -> Precision:

@@ -37,10 +37,11 @@ def summed(claim: Claim, a: Array, b: Array, start: Array | None, multiplies: bo
     else:
         scatter = farthest * np.sqrt(1 + np.minimum(left, right) if multiplies else 1 + left)
     scatter *= 0.5 * unit * np.sqrt(n + 1)
-    if multiplies and not is_narrow and n > _SAMPLED_TERMS:  # a GPU's fp32 sums truncate
+    arithmetic = claim.arithmetic
+    reads_narrow = arithmetic.format.is_narrow or arithmetic.activations or arithmetic.weights
+    if multiplies and reads_narrow and not is_narrow and n > _SAMPLED_TERMS:  # a tensor core's sums truncate
         lean = sums * (LEAN * 0.5 * n * unit)
     scatter += np.minimum(magnitudes, n * accumulator.tiny) / 2
-    arithmetic = claim.arithmetic
     is_special = multiplies and (claim.product or arithmetic.has_core or arithmetic.unquantised)
     if is_narrow or is_special or not accumulator.nearest:
         errors, norms = _errors_of_the_unit(claim, a, b, start, sums), _norms(a, b)

@@ -11,7 +11,7 @@ from fakelowp.frontends import load_model
 from fakelowp.profiles import builtin_names
 from tests.checking.cases import matmul, normal
 from tests.checking.test_false_passes import Answering, model, verdict_on
-from tests.comparison.noise.kernels import FAMILIES
+from tests.comparison.noise.kernels import FAMILIES, unfused_attention, verdict
 from tests.comparison.noise.right_devices import findings
 
 f16, f32 = np.float16, np.float32
@@ -87,3 +87,23 @@ def test_a_nan_is_wrong_and_the_verdict_repeats():
     assert len(reports) == 1 and reports.pop().startswith("Wrong answer")
     y[2, 3] = np.nan
     assert "not finite" in examine(graph, feeds, Answering(y), "exact", "noise").headline
+
+
+def test_an_overflow_that_a_kernel_avoids_excuses_nothing():
+    def norm(x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+    x = torch.from_numpy(f16(300 * normal(8, 512)))
+    verdicts = [verdict((norm(x.float()) * factor).half(), norm, x) for factor in (1, 1.01)]
+    assert verdicts == ["pass", "wrong"]
+
+
+def test_tf32_fails_a_claim_of_fp32_on_terms_of_one_sign():
+    a, b = np.abs(normal(32, 1500)), np.abs(normal(1500, 32))
+    verdicts = [verdict(f32(x) @ f32(y), torch.matmul, a, b) for x, y in ((a, b), (f16(a), f16(b)))]
+    assert verdicts == ["pass", "wrong"]
+
+
+def test_a_few_very_noisy_elements_leave_a_pass():
+    q, k, v = inputs_of(ATTENTION, torch.bfloat16)
+    assert verdict(unfused_attention(q * 8, k, v), FAMILIES[ATTENTION].reference, q * 8, k, v) == "pass"
