@@ -16,11 +16,11 @@ from fakelowp.reference import (  # noqa: F401 (importing a family registers its
     convolution,
     elementwise,
     embeddings,
+    int8,
     normalisation,
     pooling,
     preparing,
     products,
-    quantised,
     reductions,
     resize,
 )

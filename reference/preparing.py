@@ -6,7 +6,7 @@ from fakelowp.errors import Error
 from fakelowp.profiles import Rounding
 from fakelowp.profiles.formats import FP32
 from fakelowp.reference.embeddings import pack_rows, unpack_rows
-from fakelowp.reference.quantised import as_int32, saturated
+from fakelowp.reference.int8 import as_int32, saturated
 from fakelowp.reference.rounding import Array
 from fakelowp.reference.unit import Unit, operator
 

@@ -21,7 +21,7 @@ from fakelowp.graph.nodes import nested
 from fakelowp.graph.partition import boundary, partition
 from fakelowp.graph.precision import cast_rule, with_extremes_clamped
 from fakelowp.graph.program import PlannedProgram
-from fakelowp.operators.quantising.records import Unquantised
+from fakelowp.operators.quantised.records import Unquantised
 from fakelowp.profiles import Arithmetic, Profile, load_builtin
 from fakelowp.profiles.formats import FP32, Format, format_of
 from fakelowp.records import Role, Trait

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fakelowp.operators.composites.cases import rotations, simple
-from fakelowp.operators.quantising.cases import codes, grid
+from fakelowp.operators.quantised.cases import codes, grid
 from fakelowp.operators.windows.cases import any_window
 from fakelowp.strategies.sketch import Drawn, Sketch, cases
 

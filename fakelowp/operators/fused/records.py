@@ -9,7 +9,7 @@ import numpy as np
 from fakelowp.errors import Error, Unsupported
 from fakelowp.graph.builder import Builder
 from fakelowp.operators.bodies import Body, chosen, composite, part, reshaped
-from fakelowp.operators.quantising.records import (
+from fakelowp.operators.quantised.records import (
     CODES,
     EXACT,
     FROM_CODES,

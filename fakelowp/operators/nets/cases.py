@@ -8,6 +8,7 @@ import numpy as np
 from fakelowp.operators.activations.cases import per_channel
 from fakelowp.operators.elementwise.cases import binary
 from fakelowp.operators.embeddings.cases import sparse_lengths
+from fakelowp.operators.int8 import cases as int8
 from fakelowp.operators.movement.cases import (
     any_reshape,
     any_transpose,
@@ -17,7 +18,6 @@ from fakelowp.operators.movement.cases import (
 )
 from fakelowp.operators.normalisation.cases import ROW_RANKS, batch_norm, caffe2_layer_norm
 from fakelowp.operators.products.cases import fully_connected, weight_scale
-from fakelowp.operators.quantised import cases as quantised
 from fakelowp.operators.windows.cases import conv, convolve
 from fakelowp.records import Trait, record_of
 from fakelowp.strategies.sketch import NEVER, Builder, Drawn, Layer, Sketch, cases, nets
@@ -161,26 +161,26 @@ def _channels_last(s: Sketch, x: Drawn) -> Drawn:
 def _through_int8(before: str | None, s: Sketch, x: Drawn) -> Drawn:
     if before:
         x = caffe2_layer_norm(s, x, affine=False) if before == "LayerNorm" else s.add(before, [x], x.shape)
-    return quantised.dequantise(s, quantised.quantise(s, x))
+    return int8.dequantise(s, int8.quantise(s, x))
 
 
-def _int8_swish(s: Sketch) -> quantised.Quantised:
-    x = quantised.dequantise(s, quantised.codes(s))
-    return quantised.quantise(s, s.add("Swish", [x], x.shape))
+def _int8_swish(s: Sketch) -> int8.Quantised:
+    x = int8.dequantise(s, int8.codes(s))
+    return int8.quantise(s, s.add("Swish", [x], x.shape))
 
 
 def _int8_mlp(s: Sketch, x: Drawn) -> Drawn:
     scale = s.pick("scale", (2**-5, 0.0371))
-    q = quantised.quantise(s, x, scale=scale)
+    q = int8.quantise(s, x, scale=scale)
     with s.scope("fc"):
-        q = quantised.fully_connected(s, q, scale)
-    return quantised.dequantise(s, quantised.relu(s, q) if s.rarely("relu") else q)
+        q = int8.fully_connected(s, q, scale)
+    return int8.dequantise(s, int8.relu(s, q) if s.rarely("relu") else q)
 
 
-def _int8_fc_chain(s: Sketch) -> Drawn | quantised.Quantised:
-    x = quantised.dequantise(s, quantised.int8_fc(s))
+def _int8_fc_chain(s: Sketch) -> Drawn | int8.Quantised:
+    x = int8.dequantise(s, int8.int8_fc(s))
     with s.scope("then"):
-        return _layer("Relu", s, x) if s.pick("relu", (False, True)) else quantised.quantise(s, x)
+        return _layer("Relu", s, x) if s.pick("relu", (False, True)) else int8.quantise(s, x)
 
 
 @cache

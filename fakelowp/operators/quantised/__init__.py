@@ -1,1 +1,1 @@
-"""Caffe2's int8 operators."""
+"""ONNX's quantised operators."""

@@ -1,125 +1,112 @@
-"""Caffe2's int8 operators."""
+"""Cases of ONNX's quantised operators."""
 
+from functools import partial
 from math import isqrt, prod
-from typing import Any, NamedTuple
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from fakelowp.operators.normalisation.cases import ROW_RANKS, caffe2_layer_norm
-from fakelowp.strategies.sketch import BATCH_ONLY, Drawn, Layer, Sketch, cases
+from fakelowp.operators.windows.cases import any_window, counts_of
+from fakelowp.strategies.sketch import Drawn, Sketch, cases
 from fakelowp.strategies.values import Shape
 
 # Powers of two make exact halves, which tell the rules for rounding to an integer apart.
-_SCALES = (1.0, 0.5, 2**-5, 2**-7, 0.1, 0.0371, 0.007874, 3.3, 1e-5, 300.0)
-_ZERO_POINTS = (0, 128, 127, 1, 77, 255)
+_SCALES = (1.0, 0.5, 2**-5, 2**-7, 0.1, 0.0371, 0.007874, 3.3)
+BYTES = ("uint8", "int8")
+# Few runtimes can take or give these, so they stay inside the graph.
+_EXOTIC = ("int4", "uint4", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn")
 
 
-class Quantised(NamedTuple):
-    codes: Drawn
-    scale: Drawn
-    zero_point: Drawn
+def codes(s: Sketch, label: str, shape: Shape, dtype: str) -> np.ndarray:
+    if "float" in dtype:
+        return ((s.integers(label, shape, 25) - 12) / 2).astype(dtype)
+    limits = ml_dtypes.iinfo(dtype)
+    return (s.integers(label, shape, int(limits.max) - int(limits.min) + 1) + int(limits.min)).astype(dtype)
 
 
-def grid(s: Sketch, label: str, scale: float | None = None) -> tuple[Drawn, Drawn]:
+def grid(
+    s: Sketch, label: str, dtype: str, shape: Shape = (), scale: float = 0, kind: Any = np.float32
+) -> Any:
     """A scale and a zero point."""
-    return (
-        s.constant(f"{label}_scale", scale or s.pick(f"{label}_scale", _SCALES), np.float32),
-        s.constant(f"{label}_zero", s.pick(f"{label}_zero", _ZERO_POINTS), np.int32),
+    scales = (scale or s.pick(f"{label}_scale", _SCALES)) * (
+        1 + s.integers(f"{label}_scales", shape, 4) * bool(shape)
     )
+    is_zero = "float" in dtype or s.rarely(f"{label} is symmetric", 3)
+    zeros = np.zeros(shape) if is_zero else codes(s, f"{label}_zeros", shape, dtype)
+    return s.constant(f"{label}_scale", scales, kind), s.constant(f"{label}_zero", zeros, np.dtype(dtype))
 
 
-def codes(s: Sketch, shape: Shape | None = None, scale: float | None = None) -> Quantised:
-    shape = s.shape((1, 2, 2, 3), empty=slice(None)) if shape is None else shape
-    return Quantised(s.feed("q", s.integers("q", shape, 256, np.uint8)), *grid(s, "q", scale))
+def _granularity(op: str, s: Sketch, shape: Shape, dtype: str) -> tuple[Any, dict[str, Any]]:
+    how = s.pick("granularity", ("tensor", "tensor", "axis", "block")[: 4 - ("." in op)])
+    axis = s.pick("axis", range(len(shape)))
+    if how != "block":
+        by_axis = how == "axis"
+        return grid(s, "q", dtype, shape[axis : axis + by_axis], kind=s.dtype), {
+            "axis": axis if by_axis else None
+        }
+    size = s.pick("block", (2, 16, 32))
+    blocks = (*shape[:axis], -(-shape[axis] // size), *shape[axis + 1 :])
+    if prod(blocks) == 1:
+        return grid(s, "q", dtype, kind=s.dtype), {}
+    return grid(s, "q", dtype, blocks, kind=s.dtype), {"axis": axis, "block_size": size}
 
 
-def quantise(s: Sketch, x: Drawn, op: str = "Int8Quantize", scale: float | None = None) -> Quantised:
-    target = grid(s, "y", scale)
-    return Quantised(s.add(op, [x, *target], x.shape, is_float=False), *target)
+def _quantise(op: str, types: tuple[str, ...], s: Sketch) -> None:
+    x, dtype = s.data("x", s.shape((1, 2, 2, 3), most=130)), s.pick("codes", types)
+    parameters, attributes = _granularity(op, s, x.shape, dtype)
+    q = s.add(op, [x, *parameters], x.shape, is_float=False, **attributes)
+    if dtype in _EXOTIC:
+        s.add("DequantizeLinear", [q, *parameters], x.shape, **attributes)
 
 
-def dequantise(s: Sketch, q: Quantised) -> Drawn:
-    return s.add("Int8Dequantize", q, q.codes.shape)
+def _dequantise(op: str, types: tuple[str, ...], s: Sketch) -> None:
+    shape, dtype = s.shape((1, 2, 2, 3), most=130), s.pick("codes", types)
+    q = (s.constant if dtype in _EXOTIC else s.feed)("q", codes(s, "q", shape, dtype))
+    parameters, attributes = _granularity(op, s, shape, dtype)
+    s.add(op, [q, *parameters], shape, **attributes)
 
 
-def relu(s: Sketch, q: Quantised) -> Quantised:
-    return q._replace(codes=s.add("Int8Relu", [q.codes, q.zero_point], q.codes.shape, is_float=False))
+@cases("DynamicQuantizeLinear")
+def _dynamic(s: Sketch) -> None:
+    x = s.feed("x", s.values("x", s.shape((1, 2, 3), most=130), dtype=np.float32))
+    s.add("DynamicQuantizeLinear", [x], x.shape, also=("scale", "zero"), is_float=False)
 
 
-def _swish(s: Sketch) -> Drawn:
-    q = codes(s)
-    return s.add("Int8Swish", [*q, *grid(s, "y")], q.codes.shape, is_float=False)
+def _product(op: str, s: Sketch) -> None:
+    x_type, w_type = s.pick("types", (("uint8", "uint8"), ("uint8", "int8"), ("int8", "int8")))
+    is_conv, filters, attributes = "Conv" in op, s.size("filters", most=17), {}
+    shape = s.shape((3, 4, 4), most=9) if is_conv else s.shape((2, 2, 3), main=-1, most=257)
+    x = s.feed("x", codes(s, "x", shape, x_type))
+    if is_conv:
+        attributes = any_window(s, x)
+        sizes, result = (
+            (filters, shape[1], *attributes["kernel_shape"]),
+            (shape[0], filters, *counts_of(x, **attributes)),
+        )
+    else:
+        sizes, result = (shape[-1], filters), (*shape[:-1], filters)
+    w, by_filter = s.weight("w", codes(s, "w", sizes, w_type)), (filters,) * s.rarely("by filter", 3)
+    scale, w_scale = s.pick("x_scale", _SCALES), s.pick("w_scale", _SCALES)
+    x_grid, w_grid = grid(s, "x", x_type, scale=scale), grid(s, "w", w_type, by_filter, w_scale)
+    inputs: list[Drawn | None] = [x, w, x_grid[1], w_grid[1]]
+    if op.startswith("QLinear"):
+        # The divisor keeps most results off the limits.
+        divisor = s.pick("divisor", (64, 256, 100.7)) * 2 ** isqrt(prod(sizes) // filters).bit_length()
+        inputs = [x, *x_grid, w, *w_grid, *grid(s, "y", x_type, scale=scale * w_scale * divisor)]
+        if is_conv and s.rarely("bias"):
+            inputs.append(s.constant("b", s.integers("b", (filters,), 40_000) - 20_000, np.int32))
+    s.add(op, inputs, result, is_float=False, **attributes)
 
 
-def fully_connected(s: Sketch, x: Quantised, x_scale: float) -> Quantised:
-    rows, terms = x.codes.shape
-    columns = s.size("columns", most=130, beside=x.codes.size // 16)
-    return _product(s, "Int8FC", x, x_scale, (columns, terms), (rows, columns))
-
-
-def _product(
-    s: Sketch, op: str, x: Quantised, x_scale: float, weights: Shape, shape: Shape, **placement: Any
-) -> Quantised:
-    columns, terms, w_scale = weights[0], prod(weights[1:]), s.pick("w_scale", _SCALES[:7])
-    w = s.weight("w", s.integers("w", weights, 256, np.uint8))
-    # The divisor keeps most results off the limits, and Caffe2's multiplier below 1.
-    divisor = s.pick("divisor", (2, 64, 64, 256, 100.7, 37.1)) * 2 ** isqrt(terms).bit_length()
-    unit = float(np.float32(x_scale) * np.float32(w_scale))
-    target = grid(s, "y", unit * divisor)
-    inputs = [*x, w, *grid(s, "w", w_scale), *target]
-    bias = s.pick("bias", (None, "int32", "int32", "float32", "float32"))
-    if bias:
-        steps = s.integers("b", (columns,), 40_000) - 20_000
-        whole = [steps.astype(np.int32), np.float32(unit), np.int32(0)]
-        arrays = whole if bias == "int32" else [(steps * (unit / 2)).astype(np.float32)]
-        inputs += map(s.constant, ("b", "b_scale", "b_zero"), arrays)
-    engine = "DNNLOWP" if bias == "float32" else s.pick("engine", (None, "DNNLOWP"))
-    return Quantised(s.add(op, inputs, shape, is_float=False, engine=engine, **placement), *target)
-
-
-def _int8_conv(s: Sketch) -> Quantised:
-    scale, group = s.pick("q_scale", _SCALES[:7]), s.pick("group", (1, 1, 2))
-    batch, channels, filters, *sizes = (
-        s.size(name, most=9) for name in ("batch", "channels", "filters", "height", "width")
-    )
-    pad, stride = s.pick("pad", (0, 1)), s.pick("stride", (1, 1, 2))
-    kernel = [min(s.pick("kernel", (1, 2, 3)), min(sizes) + 2 * pad)] * 2
-    counts = [(size + 2 * pad - kernel[0]) // stride + 1 for size in sizes]
-    x, placement = (
-        codes(s, (batch, group * channels, *sizes), scale),
-        {"pads": (pad,) * 4, "strides": (stride,) * 2},
-    )
-    shapes = (group * filters, channels, *kernel), (batch, group * filters, *counts)
-    return _product(s, "Int8Conv", x, scale, *shapes, group=group, **placement)
-
-
-def _int8_add(s: Sketch) -> Drawn:
-    a = codes(s)
-    with s.scope("b"):
-        b = codes(s, a.codes.shape)
-    return s.add("Int8Add", [*a, *b, *grid(s, "y")], a.codes.shape, is_float=False)
-
-
-def int8_fc(s: Sketch) -> Quantised:
-    scale = s.pick("q_scale", _SCALES[:7])
-    return fully_connected(s, codes(s, s.shape((2,), main=-1, empty=slice(1)), scale), scale)
-
-
+_ALL = (*BYTES * 4, "int16", "uint16", *_EXOTIC)
 cases.update(
-    {
-        "Int8Quantize": Layer(lambda s, x: quantise(s, x).codes, unary=True),
-        "TanhInt8Quantize": Layer(lambda s, x: quantise(s, x, "TanhInt8Quantize").codes, unary=True),
-        "LayerNormInt8Quantize": Layer(
-            lambda s, x: caffe2_layer_norm(s, x, "LayerNormInt8Quantize", grid(s, "y")),
-            ROW_RANKS,
-            -1,
-            BATCH_ONLY,
-        ),
-        "Int8Dequantize": lambda s: dequantise(s, codes(s)),
-        "Int8Relu": lambda s: relu(s, codes(s)),
-        "Int8Swish": _swish,
-        "Int8FC": int8_fc,
-        "Int8Conv": _int8_conv,
-        "Int8Add": _int8_add,
-    }
+    {op: partial(_product, op) for op in ("MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv")}
 )
+for _op, _draw in (("QuantizeLinear", _quantise), ("DequantizeLinear", _dequantise)):
+    cases.update(
+        {
+            _op: partial(_draw, _op, _ALL),
+            f"com.microsoft.{_op}": partial(_draw, f"com.microsoft.{_op}", BYTES),
+        }
+    )

@@ -1,97 +1,215 @@
-"""Records of the int8 operators. Each tensor of codes comes with a scale and a zero point."""
+"""Bodies of ONNX's quantised operators. Scales and codes are never narrow, and sums of codes are exact."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
 from typing import Any
 
-from fakelowp.errors import Error, unknown
-from fakelowp.operators.normalisation.records import FLAT_ROWS, NORMALISES, check_flat_rows
-from fakelowp.operators.products.records import check_gemm
-from fakelowp.operators.windows.geometry import conv_windows
-from fakelowp.operators.windows.records import CONV
-from fakelowp.records import Role, Trait, record
+import ml_dtypes
+import numpy as np
 
-_INT8 = Trait.COMPUTES | Trait.OWN | Trait.QUANTISED
-_FROM_FLOATS, _FROM_CODES = (Role.DATA, Role.INDEX), (Role.PARAMETER, Role.INDEX)
+from fakelowp.errors import Error
+from fakelowp.graph.builder import Builder
+from fakelowp.graph.nodes import Node
+from fakelowp.graph.shapes import axis_of
+from fakelowp.operators.bodies import code_of, composite, reshaped
+from fakelowp.profiles.formats import format_of
+from fakelowp.records import Role, Trait
 
-
-def _check_types(*kinds: str) -> Callable[..., None]:
-    """Each letter is an input that is a (s)cale, (i)ntegers or anything."""
-
-    def check(*inputs: Any, **attributes: Any) -> None:
-        for x, kind in zip(inputs, "".join(kinds), strict=False):
-            if x is not None and kind == "s" and x.size != 1:
-                raise Error(f"a scale must be one number, not of shape {list(x.shape)}")
-            if x is not None and kind == "i" and x.dtype.kind not in "iu":
-                raise Error(f"quantised data and zero points must be integers, not {x.dtype}")
-
-    return check
+WIDE, EXACT = "fp32", "fp32,format=fp64,accumulator=fp64"
+CODES, INDEX = Role.TABLE, Role.INDEX
+TO_CODES, FROM_CODES = Trait.COMPUTES | Trait.QUANTISES, Trait.COMPUTES | Trait.DEQUANTISES
+_FLOAT, _DOUBLE = 1, 11  # ONNX's codes
 
 
-def _check_product(*inputs: Any, engine: str, **placement: Any) -> None:
-    if engine not in ("", "DNNLOWP"):
-        raise unknown("engine", engine, ["DNNLOWP"])
-    _check_types("isi", "isi", "si", ".si")(*inputs)
-    check: Any = CONV.check if placement else partial(check_gemm, transB=1)
-    check(inputs[0], inputs[3], *inputs[8:9], **placement)
+def along(b: Builder, parameter: str, later_axes: int = 0) -> str:
+    """A scale or a zero point that broadcasts: a vector runs along the axis that has this many after it."""
+    if parameter and prod(shape := b.shape(parameter)) == 1:
+        return reshaped(b, parameter, ())
+    return reshaped(b, parameter, shape + (1,) * later_axes) if parameter and len(shape) == 1 else parameter
 
 
-def _conv_shapes(
-    x: Any, x_scale: Any, x_zero: Any, w: Any, *_: Any, engine: str, **placement: Any
-) -> list[Any]:
-    if not (x and w and all(isinstance(size, int) for size in (*x[1:], *w))):
-        return [None]
-    return [(x[0], w[0], *conv_windows(x, w, **placement).counts)]
+def _spread(b: Builder, parameter: str, x: str, axis: int, block_size: int) -> str:
+    """Gives each element of `x` the parameter of its tensor, its slice or its block."""
+    if not parameter or prod(b.shape(parameter)) == 1:
+        return along(b, parameter)
+    shape, axis = b.shape(x), axis_of(axis, b.rank(x))
+    size = shape[axis]
+    wanted = (*shape[:axis], -(-size // block_size), *shape[axis + 1 :]) if block_size > 0 else (size,)
+    if b.shape(parameter) != wanted:
+        raise Error(f"a scale or zero point must have shape {list(wanted)}, not {list(b.shape(parameter))}")
+    if block_size > 0:
+        return b("Gather", parameter, np.arange(size) // block_size, axis=axis)
+    return along(b, parameter, len(shape) - 1 - axis)
 
 
-def _check_norm(x: Any, y_scale: Any, y_zero: Any, *affine: Any, **attributes: Any) -> None:
-    _check_types("si")(y_scale, y_zero)
-    check_flat_rows(x, *affine, **attributes)
+@dataclass(frozen=True, eq=False)
+class Unquantised(Node):
+    """A node that gives its codes as floats, neither rounded nor saturated: the truth that `scan` needs.
+
+    Quantisers drop a Relu or a Relu6 whose work the range does. If it `activates`, that work is kept.
+    """
+
+    activates: bool = False
 
 
-def _int8(name: str, kinds: str, traits: Trait = Trait.NONE, **facts: Any) -> None:
-    roles = _FROM_CODES if kinds[0] == "i" else _FROM_FLOATS
-    record(name, _INT8 | traits, roles=roles, check=_check_types(kinds), **{"results": ("uint8",), **facts})
+def _unrounded(b: Builder, scaled: str, zero: str, dtype: np.dtype, scale: str, activates: bool) -> str:
+    zero = b("Cast", zero, to=_FLOAT) if zero else b.number(0)
+    if activates and not format_of(dtype):
+        limits = ml_dtypes.iinfo(dtype)
+        is_relu, steps = b("Equal", zero, int(limits.min)), int(limits.max - limits.min)
+        scaled = b("Max", scaled, b("Where", is_relu, 0, -np.inf))
+        if scale:
+            is_six = b("Less", b("Abs", b("Sub", b("Mul", scale, steps), 6)), 0.01)
+            scaled = b("Min", scaled, b("Where", b("And", is_relu, is_six), steps, np.inf))
+    return b("Add", b("Max", scaled, step="unshifted"), zero)
 
 
-def _rows(shape: Any) -> int | str | None:
-    return shape[0] if shape else None
+def encoded(b: Builder, scaled: str, zero: str, dtype: np.dtype, saturate: int = 1, scale: str = "") -> str:
+    if isinstance(b.node, Unquantised):
+        return _unrounded(b, scaled, zero, dtype, scale, b.node.activates)
+    wide, is_float = b.at(WIDE), format_of(dtype)
+    codes = scaled if is_float else wide("Round", scaled)
+    if zero:
+        codes = wide("Add", codes, wide("Cast", zero, to=_FLOAT), step="shifted")
+    if not is_float:
+        limits = ml_dtypes.iinfo(dtype)
+        codes = wide("Clip", codes, int(limits.min), int(limits.max))
+    return wide("Cast", codes, to=code_of(dtype), saturate=saturate)
 
 
-_int8("Int8Quantize", ".si", recipe="int8")
-_int8("Int8Dequantize", "isi", results=("float",), more_knobs=("int8",))
-_int8("Int8Relu", "ii")
-_int8("Int8Swish", "isisi", Trait.ROUNDS_INSIDE, recipe="int8", more_knobs=("swish",))
-_int8("TanhInt8Quantize", ".si", Trait.ROUNDS_INSIDE, recipe="int8")
-_PRODUCT: dict[str, Any] = {
-    "roles": (*_FROM_CODES, Role.INDEX, *_FROM_CODES),
-    "results": ("uint8",),
-    "more_knobs": ("int8",),
-    "check": _check_product,
-}
-record(
-    "Int8FC",
-    _INT8,
-    attributes={"engine": ""},
-    shapes=lambda x, x_scale, x_zero, w, *_, engine: [(_rows(x), _rows(w))],
-    **_PRODUCT,
-)
-record("Int8Conv", _INT8, attributes={"engine": "", **CONV.attributes}, shapes=_conv_shapes, **_PRODUCT)
-record("Int8Add", _INT8, roles=_PRODUCT["roles"], results=("uint8",), check=_check_types("isi", "isi", "si"))
-record(
-    "LayerNormInt8Quantize",
-    _INT8 | Trait.ROUNDS_INSIDE | NORMALISES,
-    roles=(*_FROM_FLOATS, Role.INDEX, Role.PARAMETER),
-    results=("uint8", "float"),
-    more_knobs=("int8",),
-    check=_check_norm,
-    **FLAT_ROWS,
-)
-record(
-    "Int8FCPackWeight",
-    Trait.PREPARES | Trait.OWN,
-    attributes={"in_scale": 1.0},
-    results=("uint8", "float32", "int32", "int32", "float32", "int32"),
-    unrounded=(0, 1),
-    shapes=lambda w, b=None, *, in_scale: [w, (), (), (_rows(w),), (), ()],
-)
+def centred(b: Builder, codes: str, zero: str, profile: str = EXACT) -> str:
+    at, to = b.at(profile), _DOUBLE if profile == EXACT else _FLOAT
+    return at("Sub", at("Cast", codes, to=to), at("Cast", zero, to=to)) if zero else at("Cast", codes, to=to)
+
+
+def decoded(b: Builder, codes: str, scale: str, zero: str) -> str:
+    wide = b.at(WIDE)
+    return wide("Mul", centred(b, codes, zero, WIDE), wide("Cast", scale, to=_FLOAT), step="dequantised")
+
+
+def quantise(
+    b: Builder,
+    x: str,
+    scale: str,
+    zero: str = "",
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+) -> str:
+    dtype = b.dtype(zero) if zero else b.node.made_dtype if output_dtype else np.uint8
+    if zero and output_dtype not in (0, code_of(dtype)):
+        raise Error(f"output_dtype is {b.node.made_dtype}, but the zero point is {dtype}")
+    wide, (scale, zero) = b.at(WIDE), (_spread(b, each, x, axis, block_size) for each in (scale, zero))
+    quotient = wide("Div", wide("Cast", x, to=_FLOAT), wide("Cast", scale, to=_FLOAT))
+    # The Max of one input only rounds it, as the profile rounds a step.
+    return encoded(b, b("Max", quotient, step="scaled"), zero, np.dtype(dtype), saturate, scale)
+
+
+def dequantise(
+    b: Builder,
+    x: str,
+    scale: str,
+    zero: str = "",
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> str:
+    return decoded(b, x, *(_spread(b, each, x, axis, block_size) for each in (scale, zero)))
+
+
+for _domain in ("", "com.microsoft."):
+    composite(
+        f"{_domain}QuantizeLinear",
+        TO_CODES,
+        ignores=("precision",),
+        roles=(Role.DATA, Role.PARAMETER, INDEX),
+        unrounded=(1,),
+        results=(2,),
+        typed_by="output_dtype",
+    )(quantise)
+    composite(
+        f"{_domain}DequantizeLinear",
+        FROM_CODES,
+        roles=(CODES, Role.DATA, INDEX),
+        unrounded=(1,),
+        results=("float",),
+        typed_by="output_dtype",
+    )(dequantise)
+
+
+@composite("DynamicQuantizeLinear", TO_CODES | Trait.STAYS_WIDE, results=("uint8", "float32", "uint8"))
+def _quantise_dynamically(b: Builder, x: str) -> tuple[str, str, str]:
+    wide, uint8 = b.at(WIDE), np.dtype(np.uint8)
+    low = wide("Min", wide("ReduceMin", x, keepdims=0), 0)
+    span = wide("Sub", wide("Max", wide("ReduceMax", x, keepdims=0), 0), low, step="range")
+    scale = wide("Where", wide("Equal", span, 0), 1, wide("Div", span, 255), step="scale")
+    zero = encoded(b, wide("Div", wide("Neg", low), scale), "", uint8)
+    return encoded(b, wide("Div", x, scale, step="scaled"), zero, uint8), scale, zero
+
+
+def _int32(b: Builder, sums: str) -> str:
+    """Round changes nothing, but tells the bound that the sums are whole."""
+    exact = b.at(EXACT)
+    if isinstance(b.node, Unquantised):
+        return sums
+    return exact("Cast", exact("Cast", exact("Round", sums), to=code_of(np.int64)), to=code_of(np.int32))
+
+
+def product(b: Builder, x: str, w: str, x_zero: str, w_zero: str) -> str:
+    return b.at(EXACT)("MatMul", centred(b, x, x_zero), centred(b, w, w_zero), step="sums")
+
+
+def to_floats(b: Builder, sums: str, x_scale: str, w_scale: str, bias: str) -> str:
+    wide = b.at(WIDE)
+    y = wide("Mul", sums, wide("Mul", x_scale, w_scale), step="dequantised")
+    return b("Add", y, bias, step="biased") if bias else y
+
+
+def dynamic_product(b: Builder, x: str, w: str, w_scale: str, w_zero: str = "", bias: str = "") -> str:
+    codes, scale, zero = _quantise_dynamically(b, x)
+    return to_floats(b, product(b, codes, w, zero, w_zero), scale, w_scale, bias)
+
+
+def _convolution(b: Builder, x: str, w: str, x_zero: str, w_zero: str, bias: str, **window: Any) -> str:
+    operands = centred(b, x, along(b, x_zero)), centred(b, w, along(b, w_zero, b.rank(w) - 1))
+    return b.at(EXACT)("Conv", *operands, bias and centred(b, bias, ""), step="sums", **window)
+
+
+def requantised(b: Builder, sums: str, scales: Sequence[str], y_scale: str, y_zero: str) -> str:
+    """`scales` are those of the two operands, ready to broadcast."""
+    wide = b.at(WIDE)
+    multiplier = wide("Div", wide("Mul", *scales), along(b, y_scale), step="multiplier")
+    scaled = wide("Mul", sums, multiplier, step="scaled")
+    return encoded(b, scaled, along(b, y_zero), b.dtype(y_zero), scale=along(b, y_scale))
+
+
+_INTEGER: dict[str, Any] = {"roles": (CODES, CODES, INDEX), "results": ("int32",)}
+QLINEAR: dict[str, Any] = {"roles": (CODES, INDEX, INDEX, CODES, INDEX), "results": (7,)}
+
+
+@composite("MatMulInteger", FROM_CODES, **_INTEGER)
+def _matmul_integer(b: Builder, x: str, w: str, x_zero: str = "", w_zero: str = "") -> str:
+    return _int32(b, product(b, x, w, along(b, x_zero, 1), along(b, w_zero)))
+
+
+@composite("ConvInteger", FROM_CODES, **_INTEGER)
+def _conv_integer(b: Builder, x: str, w: str, x_zero: str = "", w_zero: str = "", **window: Any) -> str:
+    return _int32(b, _convolution(b, x, w, x_zero, w_zero, "", **window))
+
+
+@composite("QLinearMatMul", FROM_CODES | TO_CODES, **QLINEAR)
+def _qlinear_matmul(b: Builder, *inputs: str) -> str:
+    x, x_scale, x_zero, w, w_scale, w_zero, *y = inputs
+    sums = product(b, x, w, along(b, x_zero, 1), along(b, w_zero))
+    return requantised(b, sums, (along(b, x_scale, 1), along(b, w_scale)), *y)
+
+
+@composite("QLinearConv", FROM_CODES | TO_CODES, **QLINEAR)
+def _qlinear_conv(b: Builder, *inputs: str, **window: Any) -> str:
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = (*inputs, "")[:9]
+    sums = _convolution(b, x, w, x_zero, w_zero, bias, **window)
+    return requantised(b, sums, (along(b, x_scale), along(b, w_scale, b.rank(w) - 2)), y_scale, y_zero)

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from fakelowp.operators.quantising.cases import codes, grid
+from fakelowp.operators.quantised.cases import codes, grid
 from fakelowp.strategies.sketch import Drawn, Sketch, cases
 
 

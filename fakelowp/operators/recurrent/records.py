@@ -9,7 +9,7 @@ import numpy as np
 from fakelowp.errors import Error
 from fakelowp.graph.builder import Builder
 from fakelowp.operators.bodies import chosen, composite, part
-from fakelowp.operators.quantising.records import CODES, FROM_CODES, dynamic_product
+from fakelowp.operators.quantised.records import CODES, FROM_CODES, dynamic_product
 from fakelowp.records import Role, Trait
 
 # Each activation's operator, and the defaults of the parameters that it takes.

@@ -1,0 +1,1 @@
+"""Caffe2's int8 operators."""

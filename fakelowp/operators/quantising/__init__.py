@@ -1,1 +1,0 @@
-"""ONNX's quantised operators."""
