@@ -92,18 +92,11 @@ _SUM_KNOBS = ("accumulator", "accumulator_rounding", "accumulator_subnormals", "
 _ORDER_KNOBS = ("block", "block_subnormals", "tininess", "split", "lanes", "lane_fold", "order")
 _CORE_KNOBS = (
     *("alignment_bits", "min_exponent", "kept_bits", "block_sum", "core_products", "fidelity", "alignment"),
-    *(
-        "groups",
-        "join",
-        "join_bits",
-        "activations",
-        "weights",
-        "exempt",
-        "scaled_products",
-        "scale_rounding",
-        "scale_order",
-    ),
-    *("scale_fma", "promotion", "split_k", "split_scheme"),
+    *("groups", "join", "join_bits"),
+)
+OPERAND_KNOBS = (
+    *("activations", "weights", "exempt", "scaled_products", "scale_rounding", "scale_order", "scale_fma"),
+    *("promotion", "split_k", "split_scheme"),
 )
 FMA_KNOBS = ("fma", "product_rounding", "product_subnormals", "product_overflow")
 
@@ -169,7 +162,7 @@ class Operator:
     def knobs(self) -> frozenset[str]:
         """Those that can change its bits, beside the general ones, which no operator lists."""
         sums = (*_SUM_KNOBS, *_ORDER_KNOBS) * (Trait.SUMS in self.traits)
-        products = (*FMA_KNOBS, *_CORE_KNOBS) * (Trait.PRODUCT in self.traits)
+        products = (*FMA_KNOBS, *_CORE_KNOBS, *OPERAND_KNOBS) * (Trait.PRODUCT in self.traits)
         return frozenset(filter(None, (self.recipe, *self.more_knobs, *sums, *products)))
 
 

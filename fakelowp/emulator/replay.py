@@ -59,12 +59,7 @@ class ReplayingProgram(PlannedProgram):
         if replay := self._replays.get(kinds):
             try:
                 return replay(arrays)
-            except (
-                Stale,
-                Error,
-                ValueError,
-                IndexError,
-            ):  # the plain run will say what is wrong, if anything
+            except (Stale, Error, ValueError, IndexError):  # a plain run will name any fault
                 del self._replays[kinds]
                 return None
         if len(self._calls) >= REMEMBERED_KINDS:

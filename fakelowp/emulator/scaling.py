@@ -53,15 +53,13 @@ def _untiled(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _largest(s: Steps, x: Tensor, axes: list[int], of: str = "") -> Tensor:
     """At least 0, and NaN unless finite. Folding one axis at a time keeps every lane busy."""
+
+    def larger(most: Tensor, each: Tensor) -> Tensor:
+        return apply("maximum", most, apply(of, each) if of else each)
+
     for axis in axes:
         if of or x.shape[axis] != 1:
-            most = fold(
-                s,
-                [x],
-                [axis],
-                lambda most, each, of=of: apply("maximum", most, apply(of, each) if of else each),
-            )
-            x, of = most.reshape((*x.shape[:axis], 1, *x.shape[axis + 1 :])), ""
+            x, of = fold(s, [x], [axis], larger).reshape((*x.shape[:axis], 1, *x.shape[axis + 1 :])), ""
     return s.where_less(x, literal(math.inf), x, literal(math.nan))
 
 
@@ -90,16 +88,9 @@ def _in_tiles(
     peak = largest("absolute")
     if scaling.recipe == "mx":
         scales = _mx_scale(s, peak, scaling, scale_rounding).computed()
-        return (
-            s.round(
-                (wide if element.mode == "nearest_even" and x.dtype != np.float64 else s.in_float64).div(
-                    x, scales
-                ),
-                element,
-            ),
-            scales,
-            None,
-        )
+        # A quotient that underflows float32 is 0 to nearest, but not under a directed rounding.
+        exact = wide if element.mode == "nearest_even" and x.dtype != np.float64 else s.in_float64
+        return s.round(exact.div(x, scales), element), scales, None
     if scaling.recipe == "nvfp4":
         whole = at_least(wide.div(_largest(s, peak, everywhere), 2688), 2.0**-120).reshape(()).computed()
         stored = Rounding(FORMATS["e4m3"], overflow="saturate")

@@ -150,7 +150,7 @@ def _block_scaled(s: Steps, a: Scaled, b: Scaled, start: Tensor | None) -> Tenso
 
 
 def _along_terms(x: np.ndarray, terms: Sequence[int]) -> np.ndarray:
-    return x[..., terms.start : terms.stop] if isinstance(terms, range) else x.take(terms, -1)
+    return x[..., terms.start : terms.stop] if isinstance(terms, range) else x[..., [*terms]]
 
 
 def _library_sum(s: Steps, a: Tensor, b: Tensor, terms: range, count: int) -> Tensor:

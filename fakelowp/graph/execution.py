@@ -103,13 +103,9 @@ class Engine(ABC, Generic[Value]):
     def _answer(self, value: Any, slot: Any, question: str) -> Any:
         if question == "dtype":  # a value that stands for several integers may have none
             return slot.format.dtype if slot.format else getattr(value, "dtype", np.dtype(np.int64))
-        return (
-            self.array(value)
-            if question == "value"
-            else len(value.shape)
-            if question == "rank"
-            else value.shape
-        )
+        if question == "value":
+            return self.array(value)
+        return len(value.shape) if question == "rank" else value.shape
 
     def _run_custom(self, step: Step, inputs: Sequence[Any]) -> list[Value]:
         def declared(value: Value, slot: Slot) -> np.ndarray:

@@ -215,18 +215,14 @@ def _step(
     writes, computes, regions = None, False, dict[Any, Plan]()
 
     if operator is UNKNOWN:  # a custom operator, or one for a fallback, takes and gives the declared types
-        read, formats = (
-            (),
-            [_custom_format(graph.types[name], declared) if name else None for name in node.outputs],
-        )
+        read = ()
+        formats = [_custom_format(graph.types[name], declared) if name else None for name in node.outputs]
     elif operator.control:
         read = ()
         for name, subgraph in node.subgraphs.items():
             # What is not captured changes from trip to trip.
-            varying, outer = (
-                len(subgraph.inputs) - node.captures,
-                inputs[len(inputs) - len(subgraph.inputs) :],
-            )
+            varying = len(subgraph.inputs) - node.captures
+            outer = inputs[len(inputs) - len(subgraph.inputs) :]
             given = [
                 slot if slot and at >= varying else Slot(slot and slot.format, raw=True)
                 for at, slot in enumerate(outer)
@@ -240,19 +236,14 @@ def _step(
         read = [0] if 0 in floats and floats[0].format != target else []
         if target:
             writes = arithmetic_of(node, target).for_input(slots[node.inputs[0]].constant)
-            if (
-                writes.format == target
-                and np.dtype(target.dtype).itemsize == 1
-                and attributes.get("saturate", 1)
-            ):
+            is_byte = writes.format == target and np.dtype(target.dtype).itemsize == 1
+            if is_byte and attributes.get("saturate", 1):
                 writes = writes.overflowing("saturate")
     elif node.has(Trait.MOVES):  # it rounds the feeds and constants that it reads, and passes on the rest
         read = [at for at in data if floats[at].raw]
         if operator.makes:
             formats = [format_of(node.made_dtype)]
-        elif (
-            len(data) == 1 and read
-        ):  # afterwards gives the same bits, and spares a Gather the rest of its table
+        elif len(data) == 1 and read:  # rounding afterwards gives the same bits, and spares a Gather's table
             read, writes = (), arithmetic.for_input(floats[data[0]].constant)
     elif operator.body or (
         node.has(Trait.COMPUTES | Trait.PREPARES) and (0 in floats or node.has(Trait.OWN))

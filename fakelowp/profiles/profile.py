@@ -11,7 +11,7 @@ from fakelowp.errors import Error, Unsupported
 from fakelowp.profiles.arithmetic import Arithmetic, parse_knobs
 from fakelowp.profiles.formats import FP16, FP64, Format, Scaling
 from fakelowp.profiles.tables import Table
-from fakelowp.records import Trait, names_with, record_of
+from fakelowp.records import OPERAND_KNOBS, Trait, names_with, record_of
 
 VERSION = 2  # version 1 had no [known]
 # How an operator's arithmetic is known: from the device or the real software, or from a third party's model.
@@ -21,22 +21,13 @@ MAX_TENSOR_CORE_BLOCK, MAX_UNALIGNED_BLOCK = 1024, 16
 # In the order in which they are tried on each node.
 REWRITES = (
     *("glow_defaults", "fold_constants", "fold_batch_norm", "fold_scale_and_shift", "matmul_add_to_gemm"),
-    *(
-        "drop_single_sums",
-        "cancel_quantize_pairs",
-        "requantize_int8_fc",
-        "fuse_layer_norm_affine",
-        "fuse_int8",
-    ),
+    *("drop_single_sums", "cancel_quantize_pairs", "requantize_int8_fc"),
+    *("fuse_layer_norm_affine", "fuse_int8"),
 )
 
 Knobs = Mapping[str, Any]
 
 _GENERAL = ("rounding", "subnormals", "overflow")
-_OPERAND_KNOBS = (
-    *("activations", "weights", "exempt", "scaled_products", "scale_rounding", "scale_order", "scale_fma"),
-    *("promotion", "split_k", "split_scheme"),
-)
 
 
 @dataclass(frozen=True)
@@ -108,7 +99,7 @@ class Profile:
             if not declared.is_narrow:
                 if not quantises:
                     return Arithmetic(format=declared)
-                base, own, forced = {}, {}, {name: merged[name] for name in _OPERAND_KNOBS if name in merged}
+                base, own, forced = {}, {}, {name: merged[name] for name in OPERAND_KNOBS if name in merged}
                 merged = dict(forced)
             forced["format"] = merged["format"] = declared
         format = merged.get("format", FP16)

@@ -130,10 +130,7 @@ def _attention(name: str, s: Sketch) -> Any:
         )
         pasts = s.data("past", (2, batch, heads, past, size)) if past else None
         return [x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, pasts], how | {"also": ("present",)}
-    x, scores = (
-        s.data("x", (batch, length, width)),
-        None,
-    )
+    x, scores = s.data("x", (batch, length, width)), None
     if not past and s.rarely("has a bias for the scores"):
         scores = s.weight("scores", (s.integers("scores", (1, heads, length, length), 9) / 4).astype(s.dtype))
     if name == "Attention":
@@ -234,21 +231,10 @@ def _integer_matmul(name: str, s: Sketch) -> Any:
     return [x, w, x_grid[0], w_grid[0], x_grid[1], w_grid[1], bias], {}
 
 
-@_case(
-    *(
-        f"QLinear{op}"
-        for op in (
-            "Add",
-            "Mul",
-            "Sigmoid",
-            "LeakyRelu",
-            "Softmax",
-            "AveragePool",
-            "GlobalAveragePool",
-            "Concat",
-        )
-    )
-)
+_ON_CODES = ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool", "Concat")
+
+
+@_case(*(f"QLinear{op}" for op in _ON_CODES))
 def _between_codes(name: str, s: Sketch) -> Any:
     op, shape, dtype = name.removeprefix("QLinear"), s.shape((4,), most=5), s.pick("codes", ("uint8", "int8"))
     inputs = []

@@ -108,9 +108,7 @@ def _matmul(
         return b("Transpose", operand, perm=(*axes[:-2], *axes[-2:][:: -1 if swaps else 1]))
 
     x, w = arranged(x, transA, transBatchA), arranged(w, transB, transBatchB)
-    if (
-        abs(alpha) < 1 and b.is_narrow
-    ):  # a kernel scales its accumulator before that could overflow the format
+    if abs(alpha) < 1 and b.is_narrow:  # a kernel scales its accumulator before that could overflow
         return b("MatMul", b("Mul", x, alpha, step="scaled"), w, step="product")
     return b("Mul", b("MatMul", x, w, step="product"), alpha)
 
@@ -325,12 +323,8 @@ def _group_query(
     )
     mask = b.constant(allowed[..., :length])
     mask = b("Where", mask, part(b, bias, 3, 0, length), -np.inf) if bias else mask
-    return [
-        _attend(b, q, *(part(b, each, 2, 0, length) for each in caches), mask, scale=scale, softcap=softcap)[
-            0
-        ],
-        *caches,
-    ]
+    filled = (part(b, each, 2, 0, length) for each in caches)
+    return [_attend(b, q, *filled, mask, scale=scale, softcap=softcap)[0], *caches]
 
 
 def _unpacked(b: Builder, packed: str, bits: int) -> str:
@@ -393,9 +387,8 @@ def _gather_blocks(
         table, size = _unpacked(b, table, bits), size * 8 // bits
         zeros = _unpacked(b, zeros, bits) if zeros else b.constant(middle)
     parts = [table, scales, zeros]
-    if apart := (gather_axis - quantize_axis) % b.rank(
-        scales
-    ):  # then only the rows that are read are decoded
+    apart = (gather_axis - quantize_axis) % b.rank(scales)
+    if apart:  # then only the rows that are read are decoded
         rows = b("Reshape", indices, [-1])
         parts = [each and b("Gather", each, rows, axis=gather_axis) for each in parts]
     spread = (

@@ -9,13 +9,7 @@ from fakelowp.operators.activations.cases import per_channel
 from fakelowp.operators.elementwise.cases import binary
 from fakelowp.operators.embeddings.cases import sparse_lengths
 from fakelowp.operators.int8 import cases as int8
-from fakelowp.operators.movement.cases import (
-    any_reshape,
-    any_transpose,
-    permute,
-    reshape_to,
-    swap_last_axes,
-)
+from fakelowp.operators.movement.cases import any_reshape, any_transpose, permute, reshape_to, swap_last_axes
 from fakelowp.operators.normalisation.cases import ROW_RANKS, batch_norm, caffe2_layer_norm
 from fakelowp.operators.products.cases import fully_connected, weight_scale
 from fakelowp.operators.windows.cases import conv, convolve

@@ -241,9 +241,8 @@ def requantize_int8_fc(editor: Editor, node: Node) -> Node:
             return node  # that pair is deleted instead
         editor.remove(fc, dequantise)
         inputs = (*fc.inputs[:6], *node.inputs[1:], *fc.inputs[8:])
-        return replace(
-            fc, inputs=inputs, outputs=node.outputs, attributes={"engine": "DNNLOWP"}
-        )  # for any scale
+        for_any_scale = {"engine": "DNNLOWP"}
+        return replace(fc, inputs=inputs, outputs=node.outputs, attributes=for_any_scale)
     if zero not in editor.graph.constants:
         return node
 

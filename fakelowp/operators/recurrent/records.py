@@ -153,9 +153,7 @@ def _memory_cell(coupled: int, way: _Direction, x: str, h: str, c: str) -> list[
 
 
 _recurrent: Any = partial(
-    composite,
-    traits=Trait.COMPUTES | Trait.SUMS,
-    roles=(*[Role.DATA] * 4, Role.INDEX, Role.DATA),
+    composite, traits=Trait.COMPUTES | Trait.SUMS, roles=(*[Role.DATA] * 4, Role.INDEX, Role.DATA)
 )
 
 

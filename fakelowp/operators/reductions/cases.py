@@ -7,14 +7,7 @@ import numpy as np
 from fakelowp.strategies.sketch import NEVER, Drawn, Layer, Probe, Sketch, cases, probes
 
 RANKS = (1, 2, 2, 2, 3, 3, 4)
-_OF_ANY_SIZE = (
-    "ReduceSum",
-    "ReduceMax",
-    "ReduceMin",
-    "ReduceSumSquare",
-    "ReduceL1",
-    "ReduceL2",
-)
+_OF_ANY_SIZE = ("ReduceSum", "ReduceMax", "ReduceMin", "ReduceSumSquare", "ReduceL1", "ReduceL2")
 
 
 def _reduce(op: str, s: Sketch, x: Drawn) -> Drawn:
