@@ -65,7 +65,8 @@ def require_support(backend: Backend, graph: Graph) -> None:
         message += f" ({why})" if ask and (why := ask(graph, graph.nodes.index(lacking[0]))) else ""
     if any(node.is_custom and not is_registered(node) for node in lacking):
         raise Unsupported(
-            f"{message}; a custom operator needs its library, from --library or fakelowp.library.load"
+            f"{message}; a custom operator needs its library, from --library or fakelowp.library.load, "
+            "or a runtime that has it, as with --fallback onnxruntime"
         )
     error = Unsupported(message)
     if not isinstance(backend, Partitioned):

@@ -217,3 +217,16 @@ class Upgrade:
         )
         spread = [self._helper(node, "by_channel", "Gather", name, groups) for name in (scale, bias)]
         return [*spread, replace(node, inputs=(x, *(each.outputs[0] for each in spread)))]
+
+
+def with_standard_norms(graph: Graph) -> Graph:
+    """ONNX Runtime writes its own RMS norm in ONNX's domain, which ONNX's checker does not allow."""
+
+    def standard(node: Node) -> Node:
+        if node.full_op == "SimplifiedLayerNormalization" and not any(
+            x and graph.uses[x] for x in node.outputs[1:]
+        ):
+            return replace(node, op="RMSNormalization", outputs=node.outputs[:1])
+        return node.with_subgraphs(with_standard_norms)
+
+    return replace(graph, nodes=tuple(map(standard, graph.nodes)))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from fakelowp.records import UNKNOWN, Operator
 Operand = str | float | np.ndarray | Sequence[int]
 # Gives the "rank", "shape", "dtype" or "value" of the input that has this name.
 Ask = Callable[[str, str], Any]
+# The trip that each enclosing loop is on, from which random operators draw.
+TRIPS = ContextVar[tuple[int, ...]]("trips", default=())
 
 
 @dataclass(frozen=True, eq=False)

@@ -49,7 +49,7 @@ class Graph:
         """The constants, and whatever built-in operators compute from them alone."""
         names = set(self.constants)
         for node in self.nodes:
-            if node.inputs and not node.is_custom and all(name in names for name in node.inputs if name):
+            if node.inputs and node.is_pure and all(name in names for name in node.inputs if name):
                 names.update(filter(None, node.outputs))
         return frozenset(names)
 

@@ -68,6 +68,12 @@ class Node:
         return f"{self.domain}.{self.op}" if self.domain else self.op
 
     @property
+    def is_pure(self) -> bool:
+        """Whether its results follow from its inputs alone."""
+        inner = (node for graph in self.subgraphs.values() for node in graph.nodes)
+        return not (self.is_custom or self.has(Trait.RANDOM)) and all(node.is_pure for node in inner)
+
+    @property
     def is_custom(self) -> bool:
         """Whether only a user's library, or a runtime, can know it."""
         return bool(self.domain) and self.operator is UNKNOWN

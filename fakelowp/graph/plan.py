@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fakelowp.errors import Error
-from fakelowp.graph.builder import Builder
+from fakelowp.graph.builder import TRIPS, Builder
 from fakelowp.graph.model import Graph
 from fakelowp.graph.nodes import Node, TensorType
 from fakelowp.graph.precision import cast_rule, with_extremes_clamped
@@ -262,7 +262,7 @@ def _step(
     reads = tuple(
         [arithmetic.for_input(floats[at].constant) if at in read else None for at in range(len(inputs))]
     )
-    constant = bool(inputs) and not node.is_custom and all(slot.constant for slot in inputs if slot)
+    constant = bool(inputs) and node.is_pure and all(slot.constant for slot in inputs if slot)
     raw = bool(operator.makes) and not node.has(Trait.CASTS)
     outputs = tuple([Slot(format, constant, raw) for format in formats])
     return Step(operator, node, attributes, arithmetic, inputs, outputs, reads, writes, computes, regions)
@@ -318,7 +318,8 @@ class Bodies(dict[Any, Plan]):
         """`answer` is as a Builder's `ask`, but takes the input's position."""
 
         def key(questions: Iterable[tuple[int, str]]) -> Hashable:
-            return tuple([(each, _hashable(answer(*each))) for each in questions])
+            trips = TRIPS.get() if self.node.has(Trait.RANDOM) else ()
+            return *trips, *[(each, _hashable(answer(*each))) for each in questions]
 
         if plan := self.get(key(self.questions)):
             return plan

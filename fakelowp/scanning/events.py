@@ -281,6 +281,8 @@ class Diagnosis:
         index = _worst(step)
         want, got = float(step.want.flat[index]), float(step.got.flat[index])
         outcome = f"{number(want)} comes out as {number(got)}"
+        if not np.isfinite(got) and abs(want) >= self._limits.high:
+            return self._overflow(step.name, abs(want))
         if not np.isfinite(got):
             return self._vanished_input(0) or Event("nan", step.name, abs(want), outcome)
         if abs(want) < self._format.smallest_normal:

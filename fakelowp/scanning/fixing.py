@@ -8,6 +8,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from fakelowp.files import write_file
 from fakelowp.float_flags import default_flags
 from fakelowp.frontends import is_caffe2
 from fakelowp.frontends.loading import Sample, load_samples
+from fakelowp.frontends.onnx_upgrades import with_standard_norms
 from fakelowp.graph import Graph, Node
 from fakelowp.graph.export import save_model
 from fakelowp.graph.nodes import list_by_operator
@@ -36,7 +38,7 @@ from fakelowp.scanning.mixing import Mixer
 from fakelowp.scanning.result import NodeFigures
 from fakelowp.scanning.scanner import TOLERANCE, Request, not_emulated
 from fakelowp.scanning.stepping import PROGRESS
-from fakelowp.scanning.survey import Survey, survey
+from fakelowp.scanning.survey import Survey, skipped_nodes, survey
 from fakelowp.scanning.truth import Truth, nothing_judged
 from fakelowp.scanning.writing import Changes, checked_model, describe_changes
 
@@ -47,6 +49,7 @@ _REASONS = {
     "overflow": "for an overflow",
     "headroom": f"for values past 1/{HEADROOM} of the limit",
     "repeated": "for doing the same job in other layers",
+    "untested": "for lying on a path that no sample took",
     "precision": "for precision",
 }
 
@@ -100,7 +103,8 @@ class Fix:
                 f"{reasons[key]:,} {why}" for key, why in _REASONS.items() if reasons[key]
             )
         elif self.error_before > self.request.tolerance:
-            yield f"Moving the model's own Casts takes {change}."
+            cause = "Moving the model's own Casts" if self.changes["changed_casts"] else "Converting it"
+            yield f"{cause} takes {change}, and no node that could be narrow needs fp32."
         else:
             yield f"No node needs fp32: {error} is {after} {under}."
         if patterns := Counter(map(without_numbers, self.modules)):
@@ -150,7 +154,8 @@ def fix(
     beside it. If no set of nodes works, the result's `model` is None and nothing is written.
     """
     request = Request.load(profile, tolerance, metric, fallback)
-    samples = load_samples(model, feeds, init_net)
+    standard = cache(with_standard_norms)
+    samples = [Sample(standard(each.graph), each.feeds) for each in load_samples(model, feeds, init_net)]
     source = Path(model) if isinstance(model, str | os.PathLike) else model
     is_onnx = isinstance(source, Path | onnx.ModelProto) and not is_caffe2(model, init_net)
     for path in (Path(output), names_file(Path(output))) if output else ():
@@ -238,6 +243,8 @@ class _Search:
             node: nodes for each in all_graphs(first.graph) for node, nodes in readers_of(each).items()
         }
         self._alike = first_alike(first.graph, by_weights=True)
+        skipped = skipped_nodes(first.graph, set[str]().union(*(each.ran for each in self.surveys)))
+        self._untested = {node.name: "untested" for node in skipped if node.name in self.nodes}
         self._errors: dict[tuple[frozenset[str], bool], dict[int, float]] = {}
 
     def error(self, kept: Collection[str], samples: Sequence[int], compact: bool = False) -> float:
@@ -291,7 +298,7 @@ class _Search:
         return [*jobs.values()]
 
     def choose(self, samples: Sequence[int]) -> _Choice | None:
-        safe, tolerance = self.unsafe(samples), self._request.tolerance
+        safe, tolerance = self._untested | self.unsafe(samples), self._request.tolerance
         goal, jobs, minimal = tolerance / _MARGIN, list[list[str]](), True
 
         def kept(jobs: Iterable[list[str]]) -> dict[str, str]:

@@ -26,7 +26,7 @@ from fakelowp.scanning.measures import ERROR, describe_error, is_float, plain
 from fakelowp.scanning.metrics import Loss, Metric
 from fakelowp.scanning.result import Finding, NodeFigures, Scan
 from fakelowp.scanning.stepping import QUANTISING, Stepper
-from fakelowp.scanning.survey import Survey, survey
+from fakelowp.scanning.survey import Survey, skipped_nodes, survey
 from fakelowp.scanning.trial import RESULT
 from fakelowp.scanning.truth import Truth, nothing_judged
 
@@ -100,6 +100,7 @@ def scan_samples(samples: Sequence[Sample], request: Request) -> Scan:
     nodes: dict[str, NodeFigures] = {}
     errors: dict[str, float] = {}
     notes: list[str] = []
+    ran: set[str] = set()
     judged, relative, resized = 0, 0.0, False
     for index, sample in enumerate(samples):
         stepper, truth = request.begin(samples, index)
@@ -107,6 +108,7 @@ def scan_samples(samples: Sequence[Sample], request: Request) -> Scan:
         experiments = Experiments(stepper, sample.feeds, truth)
         causes = Causes(experiments, seen, tolerance, first_alike(stepper.graph)).findings()
         judged, relative = judged + sum(truth.judged.values()), max(relative, seen.relative_error)
+        ran |= seen.ran
         resized |= not seen.resized_at.keys().isdisjoint(truth.outputs)
         for each in [*causes, *_nans_of_fp32(stepper.graph, sample, seen)]:
             finding = replace(each, sample=index, metric=metric)
@@ -127,6 +129,11 @@ def scan_samples(samples: Sequence[Sample], request: Request) -> Scan:
     if foreign := not_emulated(graph, profile):
         notes.append(
             f"These ran in their declared types, and were not examined: {list_by_operator(foreign)}."
+        )
+    if skipped := [*skipped_nodes(graph, ran)]:
+        notes.append(
+            f"No sample took the path through {skipped[0]}. Nodes that never ran, and were not examined: "
+            f"{len(skipped):,}."
         )
     if any(node.has(QUANTISING) for node in nested(graph.nodes)):
         notes.append(

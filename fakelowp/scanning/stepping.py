@@ -122,7 +122,7 @@ class Stepper:
 
     def _sort(self, node: Node) -> None:
         inputs, outputs = set(node.inputs) - {""}, set(node.outputs) - {""}
-        if inputs and inputs <= self.constants and not node.is_custom:
+        if inputs and inputs <= self.constants and node.is_pure:
             self.constants |= outputs
         if node.has(QUANTISING) or node.subgraphs or inputs & self._codes:
             self._codes |= {name for name in outputs if name not in self.dtypes or not self._is_real(name)}

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fakelowp.errors import Error, Unsupported
-from fakelowp.graph import Node, Tensors
+from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.profiles.formats import FP32
 from fakelowp.records import Role, Trait
 from fakelowp.scanning.events import Diagnosis, Event
@@ -39,6 +40,7 @@ class Survey:
     suspects: dict[Node, Suspect] = field(default_factory=dict)  # in a loop, at the worst trip
     nodes: dict[str, NodeFigures] = field(default_factory=dict)
     tensor_errors: dict[str, float] = field(default_factory=dict)
+    ran: set[str] = field(default_factory=set)  # the nodes on the paths that fp32 took
     notes: list[str] = field(default_factory=list)
     lost_at: dict[str, Node] = field(default_factory=dict)  # where the profile made a tensor's NaN or inf
     resized_at: dict[str, Node] = field(default_factory=dict)  # where it changed a tensor's shape
@@ -53,6 +55,14 @@ def survey(stepper: Stepper, feeds: Tensors, truth: Truth) -> Survey:
     if not stops:
         result.relative_error = max(truth.relative_error(name, narrow[name]) for name in truth.outputs)
     return result
+
+
+def skipped_nodes(graph: Graph, ran: Collection[str]) -> Iterator[Node]:
+    """Those of branches that were not taken, and of loops that made no trip."""
+    for node in (each for each in graph.nodes if each.is_built_in):
+        for subgraph in node.subgraphs.values():
+            yield from (each for each in subgraph.nodes if each.name not in ran)
+            yield from skipped_nodes(subgraph, ran)
 
 
 def _side_by_side(stepper: Stepper, wide: Tensors, narrow: Tensors, result: Survey) -> list[Error]:
@@ -89,6 +99,7 @@ def _side_by_side(stepper: Stepper, wide: Tensors, narrow: Tensors, result: Surv
         )
         got = got or true
         trips.clear()
+        result.ran.add(node.name)
         if not stepper.given.issuperset(true):
             errors |= {name: relative_error(got[name], true[name]) for name in true}
         if trial and any(map(is_float, [*true.values(), *trial.inputs.values()])):

@@ -1,10 +1,11 @@
 """Findings inside the operators that are made of others, and noise."""
 
 import numpy as np
+import onnx
 import pytest
 
 import fakelowp
-from tests.frontends.onnx_builders import parse
+from tests.frontends.onnx_builders import onnx_runtime, parse
 from tests.scanning.cases import causes, model_of, normal, with_constants
 
 
@@ -46,3 +47,18 @@ def test_noise_is_the_same_in_both_runs(draw, profile):
     result = fakelowp.scan(model, normal(64), profile)
     assert not causes(result) and result.error <= (profile == "fp16") * 2e-3
     assert fakelowp.fix(model, normal(64)).error < 2e-3
+
+
+def test_an_overflow_that_hides_harmful_rounding_is_not_called_a_nan():
+    model = model_of("{ l = LRN<size = 3>(x)  y = Softmax(l) }", "float[1,1,2] x", "float[1,1,2] y")
+    result = fakelowp.scan(model, np.float32([[[280, 280.12]]]), tolerance=1e-4)
+    assert dict(causes(result))["l"] == "rounding"
+
+
+def test_fix_writes_onnx_runtimes_rms_norm_as_valid_onnx():
+    text = "{ y = SimplifiedLayerNormalization<epsilon = 1e-6, stash_type = 1>(x, g) }"
+    model, x = with_constants(model_of(text, "float[1,8] x", "float[1,8] y"), g=normal(8)), 500 * normal(1, 8)
+    fixed = fakelowp.fix(model, x)
+    assert fixed.nodes == fixed.changes["rewritten_nodes"] == ["y"]
+    onnx.checker.check_model(fixed.model, full_check=True)
+    np.testing.assert_allclose(*(onnx_runtime(each, {"x": x})["y"] for each in (fixed.model, model)), 1e-5)

@@ -30,7 +30,7 @@ def test_a_fault_inside_a_branch_is_found_and_mended():
     result = fakelowp.scan(BRANCH, [taken, {"x": LOUD, "c": np.array(False)}])
     assert [each.name for each in result.nodes if "square" in each.name] == ["n_square", "n_square#2"]
     fixed = fakelowp.fix(BRANCH, taken)
-    assert fixed.nodes == ["n_square", "n_mean", "n_root"] and "n" in fixed.changes["narrowed_nodes"]
+    assert fixed.nodes[:3] == ["n_square", "n_mean", "n_root"] and "n" in fixed.changes["narrowed_nodes"]
     assert not fakelowp.scan(fixed.model, taken).harmful
     np.testing.assert_allclose(onnx_runtime(fixed.model, taken)["y"], onnx_runtime(BRANCH, taken)["y"], 2e-3)
 
@@ -81,3 +81,27 @@ def test_a_quantiser_inside_a_branch():
         p = DequantizeLinear(q, s, z) }> }"""
     )
     assert causes(fakelowp.scan(model, [1, 3], "fp32")) == [("q", "overflow")]
+
+
+def test_a_branch_that_no_sample_took_is_pointed_out_and_stays_wide():
+    quiet, loud = {"x": LOUD, "c": np.array(False)}, {"x": LOUD, "c": np.array(True)}
+    assert "No sample took the path through Mul 'n_square'" in str(fakelowp.scan(BRANCH, quiet))
+    assert not fakelowp.scan(BRANCH, [quiet, loud]).notes
+    fixed = fakelowp.fix(BRANCH, quiet)
+    assert set(fixed.reasons.values()) == {"untested"}
+    assert not fakelowp.scan(fixed.model, loud).harmful
+
+
+@pytest.mark.parametrize("draw", ["RandomUniform<shape = [1]>()", "RandomUniformLike<seed = 1.0>(one)"])
+def test_each_trip_draws_afresh_and_alike_in_every_run(draw):
+    totals = []
+    for trips in range(1, 6):
+        model = loop(f"go = Identity(c)  n = {draw}  next = Add(h, n)", trips)
+        run, expected = fakelowp.compile(model, "emulator:fp16"), fakelowp.run(model, [0], "reference:fp16")
+        assert all(run([0])["y"] == expected["y"] for _ in range(4))
+        totals.append(expected["y"].item())
+    assert np.ptp(np.diff(totals)) > 0.1
+    result = fakelowp.scan(model, [0])
+    assert result.error == pytest.approx(
+        abs(totals[-1] / fakelowp.run(model, [0], "exact")["y"] - 1), abs=1e-6
+    )

@@ -129,9 +129,12 @@ SENTENCES = [
 
 
 def test_t5_fixed_from_one_sentence_holds_on_twenty_others(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
     path, feeds = real_model("t5-small")
     fakelowp.fix(path, feeds, "h100", output=(fixed := tmp_path / "fixed.onnx"))
     assert fixed.stat().st_size <= 0.6 * path.stat().st_size
-    mixed, true = fakelowp.compile(fixed, "emulator:h100"), fakelowp.compile(path, "onnxruntime")
-    errors = [relative_error(only(mixed(each)), only(true(each))) for each in real_models.t5_feeds(SENTENCES)]
+    mixed, true = fakelowp.compile(fixed, "emulator:h100"), onnxruntime.InferenceSession(path)
+    errors = [
+        relative_error(only(mixed(each)), *true.run(None, each)) for each in real_models.t5_feeds(SENTENCES)
+    ]
     assert len(errors) == 20 and max(errors) < 0.005

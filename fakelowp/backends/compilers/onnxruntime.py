@@ -75,7 +75,7 @@ class OnnxRuntime(Compiler):
 
     def _knows(self, node: Node, graph: Graph) -> bool:
         # A few of its own operators are in ONNX's domain.
-        return node.domain in ("", "com.microsoft") and not node.has(Trait.OWN)
+        return node.domain in ("", "com.microsoft", "com.microsoft.nchwc") and not node.has(Trait.OWN)
 
     def _build(self, model: onnx.ModelProto) -> Executable:
         for output in model.graph.output:

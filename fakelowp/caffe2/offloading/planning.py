@@ -52,9 +52,7 @@ class Offloading:
         self.reads = Counter(name for step in steps for name in step.inputs)
         self.outputs = set(outputs)
         fed = {name: blob for name, blob in present.items() if name not in weights}
-        self._draft = draft = draft_for(
-            fed, {name: present[name] for name in present.keys() - fed.keys()}, {}
-        )
+        self._draft = draft = draft_for(fed, {name: present[name] for name in present.keys() - fed.keys()})
         embedding = {name for step in steps if "Lengths" in step.op.type for name in step.inputs}
         roles = input_roles(steps)
         for name in (name for name in free_inputs(steps) if name not in present):

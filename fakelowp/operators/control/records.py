@@ -9,6 +9,7 @@ import numpy as np
 
 from fakelowp.errors import Error
 from fakelowp.graph import Graph, TensorType
+from fakelowp.graph.builder import TRIPS
 from fakelowp.graph.execution import Engine
 from fakelowp.graph.shapes import Shape, checked_shape
 from fakelowp.records import Role, Trait, record
@@ -26,6 +27,14 @@ def _one(engine: Engine[Any], value: Any, what: str) -> Any:
 
 def _branch(subgraphs: Subgraphs, engine: Engine[Any], condition: Any, *captured: Any, **_: Graph) -> Any:
     return subgraphs["then_branch" if _one(engine, condition, "condition") else "else_branch"](*captured)
+
+
+def _trip(subgraphs: Subgraphs, engine: Engine[Any], number: int, *inputs: Any) -> list[Any]:
+    token = TRIPS.set((*TRIPS.get(), number))
+    try:
+        return [*map(engine.share, subgraphs["body"](*inputs))]
+    finally:
+        TRIPS.reset(token)
 
 
 def _stacked(engine: Engine[Any], rows: Sequence[Any], axis: int, body: Graph, output: str) -> Any:
@@ -56,7 +65,7 @@ def _loop(
         if trip == MOST_TRIPS:
             raise Error(f"it has not ended after {MOST_TRIPS:,} trips, which is the limit")
         number = engine.load(np.array(trip, np.int64), constant=False)
-        going, *results = map(engine.share, subgraphs["body"](number, going, *carried, *rest[size:]))
+        going, *results = _trip(subgraphs, engine, trip, number, going, *carried, *rest[size:])
         carried = results[:size]
         gathered.append(results[size:])
     body = _with_shapes(body, [(), (), *(x.shape for x in rest)])
@@ -91,7 +100,7 @@ def _scan(
     carried, gathered = [engine.moved(np.copy, each) for each in inputs[:size]], []
     for trip in range(*lengths):
         rows = [engine.moved(partial(_row, ~trip if back else trip, axis), x) for x, (axis, back) in scanned]
-        results = [*map(engine.share, subgraphs["body"](*carried, *rows, *inputs[end:]))]
+        results = _trip(subgraphs, engine, trip, *carried, *rows, *inputs[end:])
         carried = results[:size]
         gathered.append(results[size:])
     shapes = [x.shape for x in inputs]

@@ -8,7 +8,7 @@ from zlib import crc32
 import numpy as np
 
 from fakelowp.errors import Error
-from fakelowp.graph.builder import Builder
+from fakelowp.graph.builder import TRIPS, Builder
 from fakelowp.graph.shapes import Shape, axis_of, checked_shape
 from fakelowp.operators.bodies import composite, made, reshaped
 from fakelowp.records import Role, Trait
@@ -96,9 +96,8 @@ def _mel(b: Builder, *inputs: str, output_datatype: int = 1) -> str:
 
 def _source(b: Builder, seed: float | None) -> np.random.RandomState:
     """NumPy promises that this kind will never change. Without a seed, the node's name is one."""
-    return np.random.RandomState(
-        crc32((b.node.name if seed is None else repr(seed)).encode(errors="replace"))
-    )
+    words = b.node.name if seed is None else repr(seed), *map(str, TRIPS.get())
+    return np.random.RandomState(crc32(" ".join(words).encode(errors="replace")))
 
 
 def _noise(name: str, draw: Callable[..., Array], **defaults: float) -> None:

@@ -21,6 +21,7 @@ from fakelowp.cli import main
 from fakelowp.errors import BackendFailure, CompileFailure, Hang
 from fakelowp.frontends.caffe2 import flags
 from fakelowp.frontends.caffe2.arguments import make_operator
+from fakelowp.frontends.caffe2.exporting import with_gemms_as_sent
 from fakelowp.frontends.caffe2.schema import NetDef
 from fakelowp.graph import Graph, Node, TensorType
 from fakelowp.graph.model import single_node
@@ -249,6 +250,16 @@ def test_a_gemm_is_compared_as_the_operators_that_were_sent(toy, bias, attribute
     backend = f"onnxifi,library={toy()},glow_global_fp16=1"
     result = fakelowp.check(single_node("Gemm", feeds, **attributes), feeds, backend, criterion="exact")
     assert [node.op for node in result.graph.nodes] == sent
+
+
+@pytest.mark.parametrize("bias", [(1, 1), (len(X), 1), (1, len(X))])
+def test_no_gemm_is_sent_in_a_form_that_aborts_glow(toy, bias):
+    feeds = {"a": X, "b": X + 1, "c": np.ones(bias, np.float32)}
+    gemm = single_node("Gemm", feeds, transB=1, beta=2.0)
+    with pytest.raises(fakelowp.Unsupported, match="Tile"):  # which the toy lacks
+        fakelowp.check(gemm, feeds, f"onnxifi,library={toy()}")
+    sent = with_gemms_as_sent(gemm)
+    np.testing.assert_array_equal(*(fakelowp.run(each, feeds, "exact")["y"] for each in (sent, gemm)))
 
 
 def test_the_claim_follows_the_flags_and_still_catches_a_fault(toy):

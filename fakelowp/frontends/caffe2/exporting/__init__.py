@@ -58,8 +58,8 @@ def _taken_apart(node: Node, graph: Graph) -> Builder | None:
         return None
     b = Builder(node.name, node, lambda what, name: getattr(graph.types[name], what))
 
+    # Glow aborts if it must broadcast between equal ranks. So factors are a whole row, and C is tiled.
     def scaled(name: str, factor: float, shape: tuple[int, ...]) -> str:
-        """A whole row of factors, since Glow cannot broadcast between equal ranks."""
         return name if factor == 1 else b("Mul", name, b.constant(np.full(shape[-1:], factor, result.dtype)))
 
     operands = (
@@ -67,6 +67,8 @@ def _taken_apart(node: Node, graph: Graph) -> Builder | None:
     )
     y = scaled(b("MatMul", *operands, step="product"), given["alpha"], shape)
     if c and given["beta"]:
+        if len(bias) == 2 and bias != shape:
+            c, bias = b("Tile", c, np.where(np.equal(bias, 1), shape, 1).tolist()), shape
         b("Add", y, scaled(c, given["beta"], bias))
     b.nodes[-1] = replace(b.nodes[-1], outputs=node.outputs, name=node.name)
     return b
