@@ -199,6 +199,16 @@ def test_threads_do_not_change_the_bits(profile, monkeypatch):
     assert_same_bits(*results)
 
 
+@pytest.mark.parametrize(("left", "right"), [((), ()), ((3,), (3,)), ((3, 1), (1, 2))])
+def test_each_thread_packs_the_columns_that_it_multiplies(left, right, monkeypatch):
+    monkeypatch.setenv("FAKELOWP_THREADS", "2")
+    rng = np.random.default_rng(0)
+    a, b = (
+        rng.integers(-4, 5, shape).astype(np.float32) for shape in ((*left, 9, 1030), (*right, 1030, 1100))
+    )
+    assert np.array_equal(fakelowp.matmul(a, b, profile="fp16-acc32"), a @ b)
+
+
 def test_mx_operands_are_rounded_along_k():
     a, b = np.random.default_rng(0).normal(size=(2, 40, 40))
     expected = fakelowp.matmul(fakelowp.round(a, "mxfp4"), fakelowp.round(b.T, "mxfp4").T, profile="fp32")

@@ -42,7 +42,9 @@ def _packed(right: Tensor, batch_rank: int, dtype: str) -> Packed:
         program, _ = trace(apply("round", value, setting=_HOLDING[dtype]))
         return pack(program, readable(source.buffer()), batch_rank, stored)
 
-    return right.remembered(("packed", batch_rank, dtype), make)
+    if right.memo is None:
+        return make()
+    return right.remembered(("packed", batch_rank, dtype), lambda: make().filled())
 
 
 def dot(
@@ -142,7 +144,7 @@ def _block_scaled(s: Steps, a: Scaled, b: Scaled, start: Tensor | None) -> Tenso
 
     rank, arithmetic = b.codes.ndim - 2, s.arithmetic
     right = b.codes.remembered(
-        "scaled", lambda: _packed(joined(b).moved(np.swapaxes, -1, -2), rank, "float32")
+        "scaled", lambda: _packed(joined(b).moved(np.swapaxes, -1, -2), rank, "float32").filled()
     )
     first = s.round(start, arithmetic.for_start).buffer() if start else None
     sums = run_tensor_core(arithmetic, joined(a).buffer(), 1, right, first, s.seed(), a.codes.shape[-1])

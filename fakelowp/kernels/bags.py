@@ -7,7 +7,7 @@ import numpy as np
 
 from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.emitter import F32, I8, Emitter, Value, bit_size
-from fakelowp.kernels.jit import launch
+from fakelowp.kernels.jit import bind, launch
 from fakelowp.kernels.programs import ELEMENTS, Program, as_float, complete, item_size, name_of
 from fakelowp.kernels.target import current_target
 
@@ -45,7 +45,8 @@ def run_bags(
         *(totals, totals.shape[2] * totals.itemsize, accumulators, len(lengths)),
     ]
     options = (program, name_of(table.dtype), bits, name_of(weights.dtype), *dtypes)
-    launch(_generate, options, arguments, len(lengths), 16 * columns * len(indices) // max(len(lengths), 1))
+    cost = 16 * columns * len(indices) // max(len(lengths), 1)
+    launch(bind(_generate, options, arguments), len(lengths), cost)
     return totals[:, :, :columns]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from fakelowp.kernels.broadcasting import plan_pass
 from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.emitter import Emitter, Value, Values
-from fakelowp.kernels.jit import launch
+from fakelowp.kernels.jit import bind, launch
 from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size
 
 TABLE = "table"  # in place of a dtype: the operand is looked into, not broadcast
@@ -33,7 +33,7 @@ def run_elementwise(
     result = aligned_empty(plan.shape, result_dtype).transpose(plan.inverse)
     is_large = result.nbytes >= _UNCACHED_BYTES
     arguments = [seed or 0, result, is_large, plan.axis_count, *tables, *streamed, *plan.axes]
-    launch(_generate, (program, dtypes, result_dtype), arguments, result.size, 4 * len(program))
+    launch(bind(_generate, (program, dtypes, result_dtype), arguments), result.size, 4 * len(program))
     return result
 
 

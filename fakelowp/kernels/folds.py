@@ -9,7 +9,7 @@ import numpy as np
 from fakelowp.kernels.addressing import offsets
 from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.emitter import Emitter, Value
-from fakelowp.kernels.jit import launch
+from fakelowp.kernels.jit import bind, launch
 from fakelowp.kernels.programs import ELEMENTS, Program, as_float, evaluate, item_size, name_of
 from fakelowp.kernels.schedules import Order, ScheduleRunner, schedule
 from fakelowp.kernels.target import current_target
@@ -38,7 +38,7 @@ def run_fold(
     for array in arrays:
         arguments += [array, offsets(array, range(kept), width), offsets(array, range(kept, array.ndim))]
     dtypes = tuple(name_of(array.dtype) for array in arrays)
-    launch(_generate, (fold, dtypes), [*arguments, rows, len(rows)], vectors, 16 * width * terms)
+    launch(bind(_generate, (fold, dtypes), [*arguments, rows, len(rows)]), vectors, 16 * width * terms)
     return result[:, :outputs].T.reshape(shape if fold.running else shape[:kept])
 
 

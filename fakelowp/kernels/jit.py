@@ -21,7 +21,7 @@ from fakelowp.files import cache_folder, write_file
 from fakelowp.kernels import recording
 from fakelowp.kernels.emitter import Emitter
 from fakelowp.kernels.target import Target, current_target
-from fakelowp.kernels.threads import in_parallel, worth_threads
+from fakelowp.kernels.threads import Work, in_parallel, worth_threads
 
 MAX_FILES = 20_000  # of a few kB each; random graphs keep fusing new chains
 MAX_LOADED = 1024
@@ -33,25 +33,22 @@ _llvm_lock = threading.RLock()
 Generator = Callable[..., None]
 
 
-def launch(
-    generator: Generator, options: tuple[Any, ...], arguments: Sequence[Any], count: int, cost: int
-) -> None:
-    """Runs the kernel that `generator(emitter, *options)` emits, over `count` independent items.
-
-    Arguments are integers or arrays, which are passed by address. `cost` is roughly one item's
-    arithmetic operations, and decides whether threads are worth waking.
-    """
-    kernel = _kernel(generator, options)
+def bind(generator: Generator, options: tuple[Any, ...], arguments: Sequence[Any]) -> Work:
+    """The kernel that `generator(emitter, *options)` emits, on integers and on arrays, passed by address."""
     words = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
-    packed = (ctypes.c_int64 * len(words))(*words)
-    work = partial(kernel, packed)
-    run = (
-        partial(work, 0, count)
-        if count and not worth_threads(count, cost)
-        else partial(in_parallel, work, count, cost)
-    )
-    recording.add(run, *arguments)
-    run()
+    packed: Any = (ctypes.c_int64 * len(words))(*words)
+    packed.owners = arguments
+    return partial(_kernel(generator, options), packed)
+
+
+def launch(work: Work, count: int, cost: int) -> None:
+    """Runs `count` independent items. `cost`, roughly one's operations, says if threads are worth waking."""
+    if count:
+        run = (
+            partial(in_parallel, work, count, cost) if worth_threads(count, cost) else partial(work, 0, count)
+        )
+        recording.add(run)
+        run()
 
 
 def compile_object(generator: Generator, options: tuple[Any, ...], target: Target) -> bytes:

@@ -22,7 +22,6 @@ class Recording:
     room: int  # the most bytes of buffers that it may keep
     size: int = 0
     actions: list[Callable[[], object]] = field(default_factory=list)
-    buffers: list[object] = field(default_factory=list)  # which the actions know only by address
 
 
 _open: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -37,10 +36,9 @@ def recording(target: Recording | None) -> Iterator[None]:
         _open.reset(token)
 
 
-def add(action: Callable[[], object], *buffers: object) -> None:
+def add(action: Callable[[], object]) -> None:
     if target := _open.get():
         target.actions.append(action)
-        target.buffers += buffers
 
 
 def count(size: int) -> None:
@@ -49,7 +47,6 @@ def count(size: int) -> None:
         target.size += size
         if target.size > target.room:
             target.actions.clear()
-            target.buffers.clear()
             _open.set(None)
 
 

@@ -14,6 +14,8 @@ _PIECES_PER_THREAD = 3  # of the work that is left
 _MAX_THREADS = 1024
 _ALIGNMENT = 64  # long pieces start on a whole vector
 
+Work = Callable[[int, int], None]  # runs the items from a start to a stop
+
 
 def thread_count() -> int:
     text = os.environ.get("FAKELOWP_THREADS", "").strip()
@@ -34,11 +36,10 @@ def worth_threads(count: int, cost: int) -> bool:
     return thread_count() > 1 and count * cost >= 2 * _WORTH_A_THREAD
 
 
-def in_parallel(work: Callable[[int, int], None], count: int, cost: int) -> None:
+def in_parallel(work: Work, count: int, cost: int) -> None:
     threads = min(thread_count(), count, count * cost // _WORTH_A_THREAD)
     if threads <= 1:
-        if count:
-            work(0, count)
+        work(0, count)
         return
     pieces = iter(_pieces(count, cost, threads))
 

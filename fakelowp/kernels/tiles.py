@@ -13,14 +13,15 @@ from fakelowp.kernels import recording
 from fakelowp.kernels.addressing import offsets
 from fakelowp.kernels.buffers import aligned_empty
 from fakelowp.kernels.emitter import F64, Emitter, Value, Values
-from fakelowp.kernels.jit import Generator, launch
+from fakelowp.kernels.jit import Generator, bind, launch
 from fakelowp.kernels.packing import PANEL_VECTORS, Packed
 from fakelowp.kernels.programs import ELEMENTS, item_size, name_of
 from fakelowp.kernels.rounding import draw_quickly, hashed
+from fakelowp.kernels.threads import thread_count
 from fakelowp.profiles import Rounding
 from fakelowp.profiles.formats import Format
 
-_CACHE_BYTES = 2**18  # of packed panels, kept in the second-level cache while every row passes
+_GROUPS_A_THREAD = 8  # from which whole groups share the work evenly enough
 _WORTH_A_KERNEL = 2**14  # elements of the right operand, from which a row or two get tiles of their own
 
 
@@ -63,16 +64,26 @@ def run_tiles(
         restart()
         recording.add(restart)
     panels = np.broadcast_to(right.panels, (*shape[: len(batch)], panel_count, terms, width))
-    group = max(min(_CACHE_BYTES // max(terms * width * panels.itemsize, 1), panel_count), 1)
-    groups = -(-panel_count // group)
+    group, groups = right.group, right.groups
     arguments = [
         *(left, offsets(left, batch_axes), offsets(left, row_axes, tile_rows)),
         *(offsets(left, range(row_axes.stop, left.ndim)), panels, offsets(panels, batch_axes), padded),
         *(start is not None, terms, row_tiles, panel_count, group, groups, seed, *extra_arguments),
     ]
     layout = Layout(tile_rows, name_of(left.dtype), name_of(panels.dtype), dtype)
-    cost = tile_rows * group * width * terms // 2
-    launch(generator, (layout, *options), arguments, batches * groups * row_tiles, cost)
+    multiply, cost = bind(generator, (layout, *options), arguments), tile_rows * group * width * terms // 2
+    is_shared = batches != math.prod(batch)
+    if (fill := right.fill) and not is_shared and batches * groups >= _GROUPS_A_THREAD * thread_count():
+
+        def pack_and_multiply(start: int, stop: int) -> None:
+            """No thread waits for another's packing, or reads from another's cache."""
+            fill(start, stop)
+            multiply(start * row_tiles, stop * row_tiles)
+
+        launch(pack_and_multiply, batches * groups, cost * (row_tiles + 1))
+    else:
+        right.filled()
+        launch(multiply, batches * groups * row_tiles, cost)
     return result
 
 
