@@ -74,6 +74,7 @@ class Trait(enum.Flag):
     PRODUCT = enum.auto()  # multiplies matrices, on a tensor core where the profile has one
     REDUCES = enum.auto()  # folds whole axes away
     NORMALISES = enum.auto()  # its later outputs are statistics
+    SAMPLES = enum.auto()  # interpolates an image; runtimes differ in which pixels get the weight 0
     WEIGHTED = enum.auto()  # its float constants are trained
     QUANTISED = enum.auto()  # one of Caffe2's int8 operators
     QUANTISES = enum.auto()  # its first result is codes: its step `scaled`, rounded, shifted and saturated

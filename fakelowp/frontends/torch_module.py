@@ -40,6 +40,9 @@ class _Function(torch.nn.Module):
 def from_torch(model: Callable[..., Any], feeds: Mapping[str, Any]) -> tuple[Graph, dict[str, Any]]:
     """Its inference for inputs of these shapes, and the feeds under the graph's names."""
     owner = getattr(model, "__self__", model)  # a method, such as `encode`, belongs to its module
+    if isinstance(owner, torch.nn.Module) and not all(x.is_cpu for x in owner.parameters()):
+        copied = _on_cpu(copy.deepcopy(owner), "the module")
+        return from_torch(copied if model is owner else getattr(copied, model.__name__), feeds)
     module: Any = owner if isinstance(owner, torch.nn.Module) else _Function(model)
     name = getattr(model, "__name__", type(model).__name__)
     _refuse_compiled_parts(module)
@@ -160,10 +163,17 @@ def _arguments(function: Any, feeds: Mapping[str, Any], title: str) -> tuple[dic
     return {}, {name: feeds[name] for name in dict.fromkeys([*named, *feeds]) if name in feeds}
 
 
+def _on_cpu(value: Any, what: str) -> Any:
+    try:
+        return value.cpu()
+    except NotImplementedError as error:  # as on the meta device
+        raise Error(f"{what} cannot be copied to the CPU: {_first_line(error)}") from None
+
+
 def _example(leaf: Any, real: torch.dtype | None) -> Any:
     """A tensor to trace with. NumPy's floats take the type of the module's parameters."""
     if isinstance(leaf, torch.Tensor):
-        return leaf.detach().clone()  # so that no two alias
+        return _on_cpu(leaf.detach().clone(), "an input")  # so that no two alias
     array = as_array(leaf, "an input")
     if array.dtype.kind in "biu":
         return torch.tensor(array)
@@ -186,7 +196,7 @@ def _inference(module: torch.nn.Module) -> Iterator[None]:
 def _export(module: torch.nn.Module, arguments: Any, keywords: Any, name: str, unrecorded: Exception) -> Any:
     """For what cannot be recorded: shapes that depend on data, random draws, changes to its own state."""
     disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)
     try:
         from fakelowp.frontends.torch_interpolation import TRANSLATIONS
 

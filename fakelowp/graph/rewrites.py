@@ -24,13 +24,13 @@ FP32_PIN = "fp32,fma=false"
 rewrites = Registry[Callable[["Editor", Node], Node | None]]("rewrites")
 
 
-def rewrite(graph: Graph, profile: Profile) -> Graph:
+def rewrite(graph: Graph, profile: Profile, like_glow: bool = True) -> Graph:
     """The graph after `profile.rewrites`, with the same inputs and outputs; itself if none applies."""
     graph = _with_wide_geometry(_with_subgraphs_rewritten(graph, profile), profile)
     rules = [rewrites.all[name] for name in REWRITES if name in profile.rewrites]
     if not rules:
         return graph
-    editor = Editor(graph)
+    editor = Editor(graph, like_glow)
     for original in graph.nodes:
         node: Node | None = editor.redirected(original)
         for rule in rules:
@@ -92,8 +92,9 @@ def with_baselines(graph: Graph) -> Graph:
 class Editor:
     """A graph that is being rebuilt node by node, in topological order."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, like_glow: bool = True) -> None:
         self.graph = graph
+        self.like_glow = like_glow  # whether to leave out the folds that Glow misses
         self.folded: set[str] = set()  # constants that were computed in fp32 and are not yet rounded
         self._nodes: dict[Node, None] = {}
         self._producers: dict[str, Node] = {}

@@ -129,3 +129,14 @@ def test_a_function_is_never_asked_for_part_of_a_graph():
 def test_two_arrays_are_refused():
     with pytest.raises(fakelowp.Error, match=r"fakelowp\.compare"):
         fakelowp.assert_close(A, A)
+
+
+def test_tensors_that_cannot_come_to_the_cpu_are_refused_by_name():
+    x, absent = torch.ones(4, 4), torch.ones(4, 4, device="meta")
+    for reference, inputs, words in (
+        (torch.matmul, (absent, x), "an input cannot be copied"),
+        (torch.nn.Linear(4, 4, device="meta"), (x,), "the module cannot be copied"),
+        (lambda x: x @ absent, (x,), "cannot be recorded"),
+    ):
+        with pytest.raises(fakelowp.Error, match=words):
+            fakelowp.assert_close(x, reference, *inputs)

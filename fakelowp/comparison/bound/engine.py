@@ -41,7 +41,7 @@ def forms_of(graph: Graph, feeds: Mapping[str, Array], claimed: Profile | Format
         if node.is_custom or node.has(Trait.PREPARES):
             raise Unsupported(f"the error of {node} cannot be worked out")
     graph = (rewrite(graph, claimed) if isinstance(claimed, Profile) else graph).bound_to(feeds)
-    if (folded := rewrite(graph, _FOLDING)) is graph:
+    if (folded := rewrite(graph, _FOLDING, like_glow=False)) is graph:
         return [graph]
     # The new weights may be computed in the graph's own type.
     own = set(graph.nodes)
@@ -176,7 +176,9 @@ class IntervalEngine(Engine[Any]):
         ]
         if node.has(Trait.CASTS):
             return [self._cast(step, inputs[0])]
-        if step.regions or step.computes:
+        if node.has(Trait.SAMPLES) and as_interval(inputs[0]).flags.any():
+            results = None
+        elif step.regions or step.computes:
             has_rule = step.operator.name in rule.all
             results = by_rule(step, claim, inputs) if has_rule else self._by_body(step, inputs)
             if results and step.arithmetic.table:

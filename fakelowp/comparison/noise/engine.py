@@ -30,7 +30,7 @@ from fakelowp.reference.rounding import stream_of
 from fakelowp.reference.sums import accumulated, dot
 from fakelowp.reference.unit import FORMULAS, Operand, Unit
 
-_LIBRARY_ERROR = 6 * 2.0**-24
+_LIBRARY_ERROR = 6 * 2.0**-24  # relative, and for functions such as erf and tanh absolute too
 # One constant's error is bounded, so it needs less room than the tests give to a sum of many.
 _SCALAR_SHARE = 1 / 4
 _CHEAP_TO_BOUND = 2**18  # elements
@@ -164,7 +164,8 @@ class NoiseEngine(Engine[Array]):
         changed = (rounded != y) & (y == y) | (np.abs(y) > precision.largest) & np.isfinite(y)
         if changed.any():
             return self._overflowing(rounded, precision, changed)
-        self._idle.add(site)
+        if not np.isnan(y).any():
+            self._idle.add(site)
         return y
 
     def _overflowing(self, x: Array, precision: Precision, where: Any) -> Array:
@@ -211,7 +212,9 @@ class NoiseEngine(Engine[Array]):
                 radius = np.where(np.isfinite(y) & ~x.empty, (x.upper - x.lower) / 2, 0)
                 one = claim.result.unit * np.abs(np.nan_to_num(y)) + claim.result.tiny
                 scatter, lean = (np.asarray(np.fmax(radius - k * one, 0) / 3, y.dtype) for k in (12, 32))
-                if scatter.any():
+                if step.node.has(Trait.UNARY) and claim.arithmetic.format.is_narrow:
+                    lean = np.fmax(lean, np.clip(radius - 4 * one, 0, _LIBRARY_ERROR), dtype=y.dtype)
+                if scatter.any() or lean.any():
                     self._spreads[site] = Spread(np.array(scatter, order="C"), np.array(lean, order="C"))
         return results
 

@@ -102,7 +102,7 @@ def _into_channels(editor: Editor, node: Node, data: str, operand: str) -> Node 
     if not _varies_only_along(editor, operand, axis, rank):
         return None
     pixels = [size for place, size in enumerate(shape) if place not in (0, axis)]
-    if producer.op == "Conv" and (shape[axis] == 1 or set(pixels) == {1}):
+    if editor.like_glow and producer.op == "Conv" and (shape[axis] == 1 or set(pixels) == {1}):
         return None
     if operand in editor.graph.constants:
         vector = editor.constant(f"{node.name}/operand", _line(editor.graph.constants[operand], axis, rank))

@@ -69,7 +69,7 @@ def _sample(b: Builder, x: str, shape: Shape, coordinates: Sequence[str], mode: 
     return b("Sum", *terms, step="sampled")
 
 
-@composite("GridSample", since={"": 20})
+@composite("GridSample", Trait.COMPUTES | Trait.SAMPLES, since={"": 20})
 def _grid_sample(
     b: Builder,
     x: str,
@@ -92,19 +92,24 @@ def _grid_sample(
     return reshaped(b, b("Transpose", y, perm=(0, 2, 1)), (*shape[:2], *counts))
 
 
+def grid_points(sizes: Sequence[int], align_corners: int) -> np.ndarray:
+    """Each pixel's coordinates from -1 to 1, the last axis first, and then a 1."""
+    axes = [
+        np.linspace(-1, 1, each) if align_corners else (2 * np.arange(each) + 1) / each - 1 for each in sizes
+    ]
+    return np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(sizes)], -1)
+
+
 @composite("AffineGrid", _SUMS, roles=(Role.DATA, Role.INDEX))
 def _affine_grid(b: Builder, theta: str, size: str, *, align_corners: int = 0) -> str:
     batch, _, *sizes = map(int, b.value(size))
     checked_shape((batch, *sizes, len(sizes) + 1))
-    axes = [
-        np.linspace(-1, 1, each) if align_corners else (2 * np.arange(each) + 1) / each - 1 for each in sizes
-    ]
-    points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(sizes)], -1)
+    points = grid_points(sizes, align_corners)
     moved = b("MatMul", points.reshape(-1, len(sizes) + 1), b("Transpose", theta, perm=(0, 2, 1)))
     return reshaped(b, moved, (batch, *sizes, len(sizes)))
 
 
-@composite("DeformConv", _SUMS, ignores=("kernel_shape",))
+@composite("DeformConv", _SUMS | Trait.SAMPLES, ignores=("kernel_shape",))
 def _deform_conv(
     b: Builder,
     x: str,
@@ -154,7 +159,7 @@ def _pooled(
     return b("Concat", np.zeros((0, channels, *bins), np.float32), *results, axis=0)
 
 
-@composite("RoiAlign", _SUMS, roles=(Role.DATA, Role.DATA, Role.INDEX))
+@composite("RoiAlign", _SUMS | Trait.SAMPLES, roles=(Role.DATA, Role.DATA, Role.INDEX))
 def _roi_align(
     b: Builder,
     x: str,

@@ -9,10 +9,12 @@ from fakelowp.checking import examine
 from fakelowp.checking.closeness import examine_closeness
 from fakelowp.frontends import load_model
 from fakelowp.profiles import builtin_names
+from fakelowp.strategies import case_at
 from tests.checking.cases import matmul, normal
 from tests.checking.test_false_passes import Answering, model, verdict_on
 from tests.comparison.noise.kernels import FAMILIES, unfused_attention, verdict
 from tests.comparison.noise.right_devices import findings
+from tests.reference.running import one_node
 
 f16, f32 = np.float16, np.float32
 PRODUCT, ATTENTION, NORM = "product of 4,096 terms", "attention over 1,024 keys", "layer norm of 4,096"
@@ -107,3 +109,15 @@ def test_tf32_fails_a_claim_of_fp32_on_terms_of_one_sign():
 def test_a_few_very_noisy_elements_leave_a_pass():
     q, k, v = inputs_of(ATTENTION, torch.bfloat16)
     assert verdict(unfused_attention(q * 8, k, v), FAMILIES[ATTENTION].reference, q * 8, k, v) == "pass"
+
+
+def test_a_library_s_small_absolute_error_is_no_bias():
+    x = f16(np.linspace(4e-4, 6e-4, 256))
+    graph, feeds = one_node("Erf", x)
+    biased = f16(torch.from_numpy(x).double().erf().numpy() + 2.5e-7)
+    assert examine(graph, feeds, Answering(biased), "exact", "noise").ok
+
+
+def test_a_rounding_that_an_overflow_hid_from_the_plain_run_is_still_allowed():
+    case = case_at("LayerNormalization", 102, 11215, format="bf16", dtype="bf16")
+    assert not examine(case.graph, case.feeds, "reference:bf16", "exact", "noise").failed
