@@ -166,3 +166,10 @@ def test_bad_inputs_are_named(call, message):
     graph = model(f"(float[2,2,2] x) => (y) {{ y = {call} }}", three=f32([1, 2, 3]), nine=np.int64(9))
     with pytest.raises(fakelowp.Error, match=message):
         y_of(graph, np.ones((2, 2, 2), f32))
+
+
+def test_stft_takes_a_real_signal_without_its_last_axis():
+    graph = model("(float[2,16] x) => (y) { y = STFT(x, hop, w) }", hop=np.array(4), w=f32(np.hanning(8)))
+    x = np.random.default_rng(0).standard_normal((2, 16), f32)
+    real_backend("onnxruntime")
+    np.testing.assert_allclose(y_of(graph, x), y_of(graph, x, "onnxruntime"), atol=1e-5, strict=True)

@@ -45,6 +45,8 @@ def _stft(b: Builder, x: str, hop: str, window: str = "", length: str = "", *, o
     if not (0 < size <= total and stride > 0):
         raise Error(f"a signal of {total} samples has no frames of {size}, {stride} apart")
     checked_shape((total // stride, size), "its frames")
+    if b.rank(x) == 2:  # as torch exports a real signal, and ONNX Runtime allows
+        x = b("Unsqueeze", x, [2])
     frames = b("Gather", x, np.arange(0, total - size + 1, stride)[:, None] + np.arange(size), axis=1)
     frames = b("Mul", frames, reshaped(b, window, (size, 1)), step="windowed") if window else frames
     return b("DFT", frames, onesided=onesided, step="spectrum")
