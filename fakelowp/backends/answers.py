@@ -8,7 +8,7 @@ import numpy as np
 
 from fakelowp.backends.protocol import Abilities, Program
 from fakelowp.errors import BackendFailure
-from fakelowp.frontends.feeds import is_torch
+from fakelowp.frontends.feeds import is_torch_tensor
 from fakelowp.graph import Graph, Node, Tensors
 from fakelowp.profiles import Format, parse_format
 
@@ -94,7 +94,7 @@ def _like(original: Any, arrays: list[np.ndarray]) -> Any:
         return {key: _like(each, arrays) for key, each in original.items()}
     if isinstance(original, tuple | list):
         return [_like(each, arrays) for each in original]
-    if is_torch(original, "Tensor"):
+    if is_torch_tensor(original):
         from fakelowp.backends.pytorch.tensors import to_tensor
 
         return to_tensor(arrays.pop(0), original.device).to(original.dtype)

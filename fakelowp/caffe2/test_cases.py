@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, is_hypothesis_test, settings, strateg
 
 from fakelowp.backends import load_backend
 from fakelowp.caffe2 import core, workspace
-from fakelowp.caffe2.tensors import *  # noqa: F403
+from fakelowp.caffe2.strategies import *  # noqa: F403
 from fakelowp.deadlines import outside_deadline
 from fakelowp.errors import Unsupported
 from fakelowp.frontends.caffe2.blobs import DATA_TYPES, to_tensors

@@ -22,7 +22,7 @@ from fakelowp.deadlines import hypothesis_context, outside_deadline
 from fakelowp.errors import Error, Mismatch, Unsupported
 from fakelowp.float_flags import default_flags
 from fakelowp.frontends import load_model
-from fakelowp.frontends.feeds import by_name, is_torch
+from fakelowp.frontends.feeds import by_name, is_torch_tensor
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.rewrites import with_baselines
 
@@ -70,7 +70,7 @@ def device_of(graph: Graph, feeds: Any, backend: Any, actual: Any, criterion: st
     if not callable(backend) or hasattr(backend, "supports") or isinstance(feeds, str | os.PathLike):
         return backend
     given = by_name({} if feeds is None else feeds)
-    if not any(is_torch(leaf, "Tensor") for leaf in leaves(given)):
+    if not any(is_torch_tensor(leaf) for leaf in leaves(given)):
         return backend
     by_keyword = given.keys() == graph.inputs.keys()
     return Function(backend, [given[name] for name in (graph.inputs if by_keyword else given)])

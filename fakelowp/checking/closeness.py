@@ -16,7 +16,7 @@ from fakelowp.comparison.ulps import holds
 from fakelowp.errors import BackendFailure, Error
 from fakelowp.float_flags import default_flags, process_flags
 from fakelowp.frontends import load_model
-from fakelowp.frontends.feeds import as_array, is_torch
+from fakelowp.frontends.feeds import as_array, is_torch_tensor
 from fakelowp.graph import Graph, Tensors
 from fakelowp.graph.precision import float_formats, is_mixed
 from fakelowp.profiles import Format, Profile, load_builtin, load_profile
@@ -85,7 +85,7 @@ def _loaded(reference: Any, inputs: Sequence[Any]) -> tuple[Graph, Tensors]:
         inputs = inputs[0] if len(inputs) == 1 and not is_tensor(inputs[0]) else tuple(inputs)
     else:
         inputs = tuple(
-            as_array(x, "an input") if is_tensor(x) and not is_torch(x, "Tensor") else x for x in inputs
+            as_array(x, "an input") if is_tensor(x) and not is_torch_tensor(x) else x for x in inputs
         )
     graph, feeds = load_model(reference, inputs)
     return graph.bound_to(feeds), {name: x.copy() for name, x in feeds.items()}  # a kernel may work in place

@@ -15,10 +15,9 @@ from fakelowp.graph.shapes import checked_shape
 from fakelowp.profiles.formats import format_of
 
 
-def is_torch(value: object, kind: str) -> bool:
-    """Whether the value is a torch `Tensor` or `Module`. It cannot be if nobody has imported torch."""
-    torch = sys.modules.get("torch")
-    return bool(torch) and isinstance(value, torch.Tensor if kind == "Tensor" else torch.nn.Module)  # type: ignore[union-attr]
+def is_torch_tensor(value: object) -> bool:
+    """It cannot be one if nobody has imported torch."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_quantised(value: object) -> bool:
@@ -27,7 +26,7 @@ def is_quantised(value: object) -> bool:
 
 
 def as_array(value: Any, what: str) -> np.ndarray:
-    if is_torch(value, "Tensor"):
+    if is_torch_tensor(value):
         torch, value = sys.modules["torch"], value.detach().cpu()
         if narrow := getattr(ml_dtypes, str(value.dtype).removeprefix("torch."), None):
             return value.contiguous().view(getattr(torch, f"int{8 * value.itemsize}")).numpy().view(narrow)

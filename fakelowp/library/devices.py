@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fakelowp.errors import Unsupported
-from fakelowp.frontends.feeds import as_array, is_torch
+from fakelowp.frontends.feeds import as_array, is_torch_tensor
 from fakelowp.graph import TensorType
 from fakelowp.graph.shapes import checked_shape
 
@@ -60,7 +60,7 @@ class Cuda:
 
         from fakelowp.backends.pytorch.tensors import to_tensor
 
-        if is_tensor(array):
+        if is_torch_tensor(array):
             return array.detach().to(self.where, copy=True).contiguous()
         return to_tensor(Cpu().receive(array), torch.device(self.where))
 
@@ -102,12 +102,8 @@ def device_named(name: str) -> Device:
     return Cuda()
 
 
-def is_tensor(array: Any) -> bool:
-    return is_torch(array, "Tensor")
-
-
 def type_of(tensor: Any) -> TensorType:
-    if is_tensor(tensor):
+    if is_torch_tensor(tensor):
         return TensorType(np.dtype(str(tensor.dtype).removeprefix("torch.")), tuple(tensor.shape))
     return TensorType.of(tensor)
 

@@ -12,11 +12,12 @@ import numpy as np
 
 from fakelowp.errors import BackendFailure, Error, Unsupported, unknown
 from fakelowp.float_flags import process_flags
+from fakelowp.frontends.feeds import is_torch_tensor
 from fakelowp.graph import Node, TensorType
 from fakelowp.graph.custom import Forward, Types
 from fakelowp.graph.nodes import Fragment
 from fakelowp.library.baseline import BACKWARD_DOMAIN, Baseline
-from fakelowp.library.devices import Cpu, Device, device_named, is_tensor, to_numpy, type_of
+from fakelowp.library.devices import Cpu, Device, device_named, to_numpy, type_of
 from fakelowp.profiles.formats import format_of
 
 DEVICES = ("cpu", "cuda")
@@ -82,7 +83,7 @@ class LibraryOperator:
         return self.twin.op if self.twin else ""
 
     def __call__(self, /, *arrays: Any, **attributes: Any) -> Any:
-        if any(is_tensor(array) and array.is_cuda for array in arrays):
+        if any(is_torch_tensor(array) and array.is_cuda for array in arrays):
             attributes.setdefault("device", "cuda")
         return self.create(**attributes)(*arrays)
 
@@ -219,7 +220,7 @@ class Instance:
         results = [] if results is None else results if isinstance(results, list | tuple) else [results]
         if len(results) != len(types):
             raise BackendFailure(f"it gave {len(results)} {kind}(s), not {len(types)}")
-        tensors = [each if each is None or is_tensor(each) else np.asarray(each) for each in results]
+        tensors = [each if each is None or is_torch_tensor(each) else np.asarray(each) for each in results]
         for position, (tensor, type) in enumerate(zip(tensors, types, strict=True)):
             is_optional = kind == "gradient" and not (type and format_of(type.dtype))
             found = None if tensor is None else type_of(tensor)
@@ -228,7 +229,7 @@ class Instance:
         return tensors
 
     def _returned(self, results: list[Any], given: Sequence[Any]) -> Any:
-        if not any(map(is_tensor, given)):
+        if not any(map(is_torch_tensor, given)):
             results = [None if each is None else to_numpy(each) for each in results]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 

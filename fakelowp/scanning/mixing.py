@@ -67,15 +67,12 @@ class Mixer:
         return {
             name
             for name, array in self.graph.constants.items()
-            if array.dtype == FLOAT32 and array.ndim > 1 and array.size >= _LARGE
-            if relative_error(self.constant_as(name, self.narrow), array) <= ulp
+            if _is_large_weight(array) and relative_error(self.constant_as(name, self.narrow), array) <= ulp
         }
 
     def can_be_compact(self, kept: Collection[str]) -> bool:
         return any(
-            array.dtype == FLOAT32 and array.ndim > 1 and array.size >= _LARGE
-            for graph in all_graphs(self.mix(kept))
-            for array in graph.constants.values()
+            _is_large_weight(x) for graph in all_graphs(self.mix(kept)) for x in graph.constants.values()
         )
 
     def _is_convertible(self, name: str) -> bool:
@@ -148,6 +145,10 @@ class Mixer:
             else:
                 writer.add(node, [], None)
         return writer.finish()
+
+
+def _is_large_weight(array: np.ndarray) -> bool:
+    return array.dtype == FLOAT32 and array.ndim > 1 and array.size >= _LARGE
 
 
 def _is_source(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -98,7 +98,7 @@ class Stepper:
         self._inner: dict[tuple[Graph, bool], Stepper] = {}
         self._moves: set[Node] = set()
         for node in self.nodes:
-            self._sort(node)
+            self._classify(node)
 
     def _joined(self) -> Iterator[Node]:
         """A result of unknown type may be a sequence, which cannot leave the fallback.
@@ -120,7 +120,8 @@ class Stepper:
                 yield (joined := replace(part.nodes[0], inputs=inputs, outputs=outputs, domain="joined"))
                 self._foreign[joined] = [*part.nodes]
 
-    def _sort(self, node: Node) -> None:
+    def _classify(self, node: Node) -> None:
+        """Notes whether its results are constants, codes or still unrounded, and whether it only moves."""
         inputs, outputs = set(node.inputs) - {""}, set(node.outputs) - {""}
         if inputs and inputs <= self.constants and node.is_pure:
             self.constants |= outputs
@@ -246,40 +247,9 @@ class Stepper:
             )
         return self._inner[key]
 
-    def run_wide(self, feeds: Tensors) -> tuple[Tensors, Tensors]:
-        """The outputs; and for those that were joined from several tensors, the part of each value."""
-        live, parts = self.start(feeds), Tensors()
-        numbers = {name: number for number, name in enumerate(self.graph.types, 1)}
-        for node in self.walk("running in fp32"):
-            outputs = self.wide(node, live)
-            parts |= {
-                name: array
-                for name, array in self._parts(node, live, parts, numbers).items()
-                if is_float(outputs[name]) and array.shape == outputs[name].shape
-            }
-            self.advance(node, live, outputs)
-            for name in self._dying[node]:
-                parts.pop(name, None)
+    def limit_loops(self) -> None:
+        """From now on, a loop may not run much longer than it has so far."""
         self._outer.limited.update(nested(self.graph.nodes))
-        dense = {
-            name: np.unique(array, return_inverse=True)[1].reshape(array.shape)
-            for name, array in parts.items()
-        }
-        return {name: live[name] for name in self.graph.outputs}, dense
-
-    def _parts(self, node: Node, live: Tensors, parts: Tensors, numbers: Mapping[str, int]) -> Tensors:
-        """A move is run on its inputs' numbers. Any other node leaves the parts where they are."""
-        data = [name for name in node.inputs_as(Role.DATA) if is_float(live[name])]
-        known = [parts[name] for name in data if name in parts]
-        if not node.has(Trait.MOVES):
-            return dict.fromkeys(filter(None, node.outputs), known[0]) if known else {}
-        if not known and len(data) < 2:
-            return {}
-        numbered = {
-            name: parts.get(name, np.broadcast_to(np.float32(numbers[name]), live[name].shape))
-            for name in data
-        }
-        return self.wide(node, {name: live[name] for name in node.inputs if name} | numbered)
 
     def wide(self, node: Node, live: Tensors, steps: Tensors | None = None) -> Tensors:
         if self.opens(node):

@@ -1,12 +1,14 @@
 """One sample's outputs in fp32, and how far other outputs are from them."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from fakelowp.errors import Error
-from fakelowp.graph import Tensors
+from fakelowp.graph import Node, Tensors
 from fakelowp.profiles.formats import FP16, FP32
+from fakelowp.records import Role, Trait
 from fakelowp.scanning.measures import is_float, plain, relative_error
 from fakelowp.scanning.metrics import Metric
 from fakelowp.scanning.scales import Scales
@@ -18,7 +20,7 @@ _NOISE_BELOW = 1e-3  # larger values are not suspected of being fp32's own round
 
 class Truth:
     def __init__(self, stepper: Stepper, feeds: Tensors, metric: Metric) -> None:
-        self.outputs, parts = stepper.run_wide(feeds)
+        self.outputs, parts = _run_wide(stepper, feeds)
         self.metric = metric
         format = stepper.profile.format
         self._huge = min(format.largest, FP16.largest) / 2
@@ -63,6 +65,37 @@ def nothing_judged(truth: Truth) -> Error:
     return Error(f"there is nothing to judge: on these inputs the model's outputs {reason}")
 
 
+def _run_wide(stepper: Stepper, feeds: Tensors) -> tuple[Tensors, Tensors]:
+    """The outputs; and for those that were joined from several tensors, the part of each value."""
+    live, parts = stepper.start(feeds), Tensors()
+    numbers = {name: number for number, name in enumerate(stepper.graph.types, 1)}
+    for node in stepper.walk("running in fp32"):
+        outputs = stepper.wide(node, live)
+        for name, array in _parts(stepper, node, live, parts, numbers).items():
+            if is_float(outputs[name]) and array.shape == outputs[name].shape:
+                parts[name] = array
+        stepper.advance(node, live, outputs)
+        for name in (each for each in (*node.inputs, *node.outputs) if each not in live):
+            parts.pop(name, None)
+    stepper.limit_loops()
+    dense = {name: np.unique(x, return_inverse=True)[1].reshape(x.shape) for name, x in parts.items()}
+    return {name: live[name] for name in stepper.graph.outputs}, dense
+
+
+def _parts(
+    stepper: Stepper, node: Node, live: Tensors, parts: Tensors, numbers: Mapping[str, int]
+) -> Tensors:
+    """A move is run on its inputs' numbers. Any other node leaves the parts where they are."""
+    data = [name for name in node.inputs_as(Role.DATA) if is_float(live[name])]
+    known = [parts[name] for name in data if name in parts]
+    if not node.has(Trait.MOVES):
+        return dict.fromkeys(filter(None, node.outputs), known[0]) if known else {}
+    if not known and len(data) < 2:
+        return {}
+    numbered = {x: parts.get(x, np.broadcast_to(np.float32(numbers[x]), live[x].shape)) for x in data}
+    return stepper.wide(node, {name: live[name] for name in node.inputs if name} | numbered)
+
+
 def _without_noise(values: Tensors, parts: Tensors, stepper: Stepper, feeds: Tensors) -> Tensors:
     """Zeroes each part that is only what fp32 left of a sum that cancels, such as the mean of a centred row.
 
@@ -78,7 +111,7 @@ def _without_noise(values: Tensors, parts: Tensors, stepper: Stepper, feeds: Ten
             if is_float(x)
         }
         try:
-            other, _ = stepper.run_wide(feeds | {name: np.asarray(x) for name, x in nudged.items()})
+            other, _ = _run_wide(stepper, feeds | {name: np.asarray(x) for name, x in nudged.items()})
         except Error:  # a float input was an index or a size
             break
         for name, where in small:

@@ -1,6 +1,5 @@
 """Every Caffe2 operator that we know, and its translation to nodes."""
 
-import re
 from collections.abc import Sequence
 
 from fakelowp.errors import Error, Unsupported, unknown
@@ -38,8 +37,7 @@ def known_types() -> list[str]:
 def unknown_operator(op_type: str) -> Error:
     if op_type.endswith("Gradient"):
         return Training(f"{op_type} computes gradients, and fakelowp's Caffe2 operators are for inference")
-    error = unknown("Caffe2 operator", op_type, known_types())
-    return Error(re.sub("choose from .*", "docs/caffe2.md lists those that fakelowp has", str(error)))
+    return unknown("Caffe2 operator", op_type, known_types(), otherwise="; docs/caffe2.md lists them all")
 
 
 def is_custom(op_type: str) -> bool:

@@ -7,19 +7,9 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-__all__ = [
-    *(
-        "arrays",
-        "dims",
-        "elements_of_type",
-        "floats",
-        "lengths",
-        "lengths_tensor",
-        "segment_ids",
-        "segmented_tensor",
-    ),
-    *("sparse_lengths_tensor", "sparse_segmented_tensor", "tensor", "tensor1d", "tensors", "tensors1d"),
-]
+__all__ = ["arrays", "dims", "elements_of_type", "floats", "tensor", "tensor1d", "tensors", "tensors1d"]
+__all__ += ["lengths", "lengths_tensor", "sparse_lengths_tensor"]
+__all__ += ["segment_ids", "segmented_tensor", "sparse_segmented_tensor"]
 
 
 def floats(
