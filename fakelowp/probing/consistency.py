@@ -15,7 +15,7 @@ _HALF, _REPEATS = 8, 3
 def inconsistency(device: Multiplier, format: Format, terms: int, rng: np.random.Generator) -> str | None:
     """What no profile can express, in words."""
     shape = (_HALF, terms)
-    a = np.vstack([experiments.giants_and_dust(rng, format, shape, terms // 2), rng.standard_normal(shape)])
+    a = np.vstack([experiments.large_and_small(rng, format, shape, terms // 2), rng.standard_normal(shape)])
     b = np.vstack([experiments.signs(rng, shape), rng.standard_normal(shape)]).T
     whole = device(a, b)
     if any(differing(device(a, b), whole).any() for _ in range(_REPEATS)):

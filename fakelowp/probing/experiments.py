@@ -86,20 +86,20 @@ def carried_ties(format: Format) -> Operands:
 
 
 def nearly_round(format: Format, accumulator: Format) -> Operands:
-    """A product or an input a hair from a value or a tie of a narrower accumulator, which hides other hairs.
+    """A product or an input that is one low bit away from a value or a tie of a narrower accumulator.
 
-    In every second row, an earlier term leaves nothing but the hair.
+    In every second row, an earlier term leaves nothing but that bit.
     """
     tie, bits = 2 ** (accumulator.mantissa_bits + 1), format.mantissa_bits + 1
     top = min(format.max_exponent, accumulator.max_exponent, 15) - 1
     rows, factors = [], []
-    for head, extra, hair in product((1, 3, tie + 1, tie + 3), (1, 2), (1, -1)):
+    for head, extra, offset in product((1, 3, tie + 1, tie + 3), (1, 2), (1, -1)):
         length = bits + extra
         near = (head << length) >> head.bit_length()
         divisors = np.arange(3, isqrt(near) + 2)
-        for divisor in (1, *divisors[(near + hair) % divisors == 0][:1].tolist()):
+        for divisor in (1, *divisors[(near + offset) % divisors == 0][:1].tolist()):
             shift = divisor.bit_length() - 1
-            second = np.ldexp((near + hair) // divisor, top + 1 - length + shift)
+            second = np.ldexp((near + offset) // divisor, top + 1 - length + shift)
             rows += [(0, second), (-np.ldexp(near, top + 1 - length), second)]
             factors.append((1, divisor / 2**shift))
     b = np.unique(factors, axis=0).T
@@ -139,18 +139,18 @@ def every_regime(rng: np.random.Generator, format: Format, terms: int, rows: int
     return lines(rows, "first"), lines(columns, "factor").T
 
 
-def giants_and_dust(
+def large_and_small(
     rng: np.random.Generator, format: Format, shape: tuple[int, ...], terms: int, fine: bool = False
 ) -> np.ndarray:
-    """About two equal giants in each `terms` values. Where they cancel, the rest shows the order of a sum.
+    """About two equal large values in each `terms`. Where they cancel, the rest shows a sum's order.
 
     If all of the rest is `fine`, even a rounded result shows what a wide accumulator lost of it.
     """
     top = min(format.max_exponent - 2, 12)
     deepest = min(max(top - format.min_exponent, 4), 26)
     depths = rng.integers(max(deepest - 6, 4) if fine else 4, deepest + 1, shape)
-    dust = np.ldexp(1 + rng.random(shape), top - depths)
-    return signs(rng, shape) * np.where(rng.random(shape) < min(2 / terms, 0.5), 2.0**top, dust)
+    small = np.ldexp(1 + rng.random(shape), top - depths)
+    return signs(rng, shape) * np.where(rng.random(shape) < min(2 / terms, 0.5), 2.0**top, small)
 
 
 def signs(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

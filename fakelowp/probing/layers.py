@@ -73,9 +73,9 @@ def _inputs(
         return [rng.standard_normal(shape) for shape in layer.shapes]
 
     yield ordinary()
-    dusty = ((layer.terms, False), (layer.terms // 3, False), (layer.terms, True))
-    for terms, fine in dusty if layer.terms else ():
-        x, *others = (experiments.giants_and_dust(rng, format, shape, terms, fine) for shape in layer.shapes)
+    mixtures = ((layer.terms, False), (layer.terms // 3, False), (layer.terms, True))
+    for terms, fine in mixtures if layer.terms else ():
+        x, *others = (experiments.large_and_small(rng, format, shape, terms, fine) for shape in layer.shapes)
         yield [x, *(np.sign(each) for each in others[:1]), *others[1:]]
     for regime, _ in product(REGIMES, range(2)):
         yield [

@@ -81,11 +81,11 @@ def _with_accumulator(guess: Guess, accumulator: Rounding, short: KnobSearch) ->
 def _operands(format: Format, terms: int, rng: np.random.Generator) -> Operands:
     """Every second column is negative."""
     shape = (_ROWS, terms)
-    dust = np.ldexp(1 + rng.random(shape), format.min_exponent - rng.integers(2, size=shape))
-    a = np.where(rng.random(shape) < 0.7, format.largest * rng.uniform(0.55, 0.7, shape), dust)
-    # A rounded result shows the dust only where the large terms cancel.
+    small = np.ldexp(1 + rng.random(shape), format.min_exponent - rng.integers(2, size=shape))
+    a = np.where(rng.random(shape) < 0.7, format.largest * rng.uniform(0.55, 0.7, shape), small)
+    # A rounded result shows the small terms only where the large terms cancel.
     half = a[::2, : terms // 2]
-    a[::2, terms // 2 :] = -np.where(half > 2 * format.smallest_normal, half, dust[1::2, : terms // 2])
+    a[::2, terms // 2 :] = -np.where(half > 2 * format.smallest_normal, half, small[1::2, : terms // 2])
     a[::4, terms // 2 :] = -half[::2]  # which leaves nothing but the roundings
     a[1::4] *= signs(rng, a[1::4].shape)  # which even a narrow accumulator can hold
     b = np.tile(rng.uniform(1, 1.25, (terms // 2, _COLUMNS)), (2, 1))  # below 1, some formats flush

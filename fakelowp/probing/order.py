@@ -28,8 +28,8 @@ _APART = 49  # terms so far from each other that a tensor core has rounded in be
 class Magnitudes:
     """M and t, each as its two factors, and how to tell whether t is the sum."""
 
-    giant: _Pair
-    dust: _Pair
+    large: _Pair
+    small: _Pair
     survives: Callable[[Orders, int, np.ndarray], np.ndarray] = trees.survives
 
 
@@ -98,18 +98,18 @@ def _options(format: Format) -> Iterator[tuple[list[Magnitudes], int]]:
         {max(each, 2 * lowest) for each in (2 * lowest, 2 * least, lowest, least, -14, -6, -2, 0)}
     )
 
-    def scales(tops: list[int], giants: list[_Pair], dusts: list[_Pair]) -> list[Magnitudes]:
-        every = product(tops, giants, bottoms, dusts)
+    def scales(tops: list[int], larges: list[_Pair], smalls: list[_Pair]) -> list[Magnitudes]:
+        every = product(tops, larges, bottoms, smalls)
         return [
-            Magnitudes(_factors(top, *giant), _factors(bottom, *dust)) for top, giant, bottom, dust in every
+            Magnitudes(_factors(top, *large), _factors(bottom, *small)) for top, large, bottom, small in every
         ]
 
     odd = 1 + 2.0**-format.mantissa_bits
     yield scales(tops, [(1, 1)], [(1, 1), (odd, 1)]), 1
     yield scales([most, 2 * most], [(1, 1)], [(1, 1), (odd, 1)]), _APART
     # With longer mantissas, a low bit of t may be lost though t is not.
-    dusts: list[_Pair] = [(1, 1), (odd, 1), (1.5, 1), (1.25, 1), (odd, odd), (odd, 1.5), (odd, 1.25)]
-    yield scales([most, 2 * most], [(1, 1), (1.5, 1), (1.5, 1.5)], dusts), 1
+    smalls: list[_Pair] = [(1, 1), (odd, 1), (1.5, 1), (1.25, 1), (odd, odd), (odd, 1.5), (odd, 1.25)]
+    yield scales([most, 2 * most], [(1, 1), (1.5, 1), (1.5, 1.5)], smalls), 1
 
 
 def _calibrated(device: Multiplier, options: list[Magnitudes], spacing: int) -> list[Magnitudes]:
@@ -118,13 +118,13 @@ def _calibrated(device: Multiplier, options: list[Magnitudes], spacing: int) -> 
     places = np.array(list(permutations(range(3)))) * spacing
     lines = np.zeros((2, len(options), len(patterns), len(places), 2 * spacing + 1))
     for side, (index, pattern), (slot, where) in product((0, 1), enumerate(patterns), enumerate(places)):
-        sizes = np.array([(each.giant[side], each.giant[side], each.dust[side]) for each in options])
+        sizes = np.array([(each.large[side], each.large[side], each.small[side]) for each in options])
         lines[side, :, index, slot][:, where] = sizes if side else sizes * pattern
     (a, rows), (b, columns) = (_distinct(side.reshape(-1, side.shape[-1])) for side in lines)
     sums = device(a, b.T)[rows, columns].reshape(lines.shape[1:-1])
-    giants, dust, together = np.moveaxis(sums.astype(np.float64), 1, 0)
-    t = np.array([[each.dust[0] * each.dust[1]] for each in options])
-    fit = (giants == 0).all(axis=1) & (dust == t).all(axis=1) & ((together != t).sum(axis=1) >= 4)
+    cancelled, alone, together = np.moveaxis(sums.astype(np.float64), 1, 0)
+    t = np.array([[each.small[0] * each.small[1]] for each in options])
+    fit = (cancelled == 0).all(axis=1) & (alone == t).all(axis=1) & ((together != t).sum(axis=1) >= 4)
     return list(compress(options, fit))
 
 
@@ -188,10 +188,10 @@ def _ask(
     device: Multiplier, scales: Magnitudes, terms: int, pairs: np.ndarray, spots: np.ndarray
 ) -> np.ndarray:
     """Each row holds a pair and every spot, and each column lets one spot through."""
-    a, b = np.zeros((len(pairs), terms)), np.full((terms, len(spots)), scales.giant[1])
-    np.put_along_axis(a, pairs, np.array([1, -1]) * scales.giant[0], axis=1)
-    a[:, spots], b[spots] = scales.dust[0], np.eye(len(spots)) * scales.dust[1]
-    return device(a, b).ravel().astype(np.float64) == scales.dust[0] * scales.dust[1]
+    a, b = np.zeros((len(pairs), terms)), np.full((terms, len(spots)), scales.large[1])
+    np.put_along_axis(a, pairs, np.array([1, -1]) * scales.large[0], axis=1)
+    a[:, spots], b[spots] = scales.small[0], np.eye(len(spots)) * scales.small[1]
+    return device(a, b).ravel().astype(np.float64) == scales.small[0] * scales.small[1]
 
 
 def _fitting(

@@ -1,7 +1,7 @@
-"""Sums that climb to a plateau on equal large terms, take on a little dust there, and come down again.
+"""Sums that add small terms to a large partial sum, the plateau, and then cancel the large part.
 
-The large terms add up exactly in any order. Zeros keep the dust out of their blocks, so it is rounded
-only where its own block joins the total. That shows the accumulator and the blocks, whatever the lanes.
+The large terms are equal, and add up exactly in any order. Zeros keep the small ones out of their blocks,
+so those are rounded only where a block joins the total. That shows the accumulator and the blocks.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from fakelowp.profiles.formats import FP32
 from fakelowp.reference.rounding import round_to, rounded_sum, stream_of
 
 GAP = 300  # the longest block that is kept apart
-_MOST_GIANTS = 1024
+_MOST_LARGE_TERMS = 1024
 _ROWS = 512
 _HIDDEN_BITS = 6  # lanes or splits share the climb, so the accumulator can seem this much wider
 
@@ -37,19 +37,21 @@ class Plateaus:
 
     @cached_property
     def _factors(self) -> tuple[float, float, float]:
-        """The two of a large term, and the second of the dust, which gives it more bits if they can show."""
+        """A large term's two factors, and a small term's second, which gives it more bits if they show."""
         format, fma = self._arithmetic.format, self._arithmetic.fma
         top, ulp = 2.0**format.max_exponent, 2.0**-format.mantissa_bits
         return top, top if fma else 1, 1 + ulp if fma and not self.guess[ROUNDED] else 1
 
     def accumulators(self) -> list[Rounding]:
         """The likeliest first."""
-        counts = signs(self.rng, (_ROWS,)) * 2 ** self.rng.integers(_MOST_GIANTS.bit_length(), size=_ROWS)
+        counts = signs(self.rng, (_ROWS,)) * 2 ** self.rng.integers(
+            _MOST_LARGE_TERMS.bit_length(), size=_ROWS
+        )
         descends = self.rng.random(_ROWS) < 0.5
-        heights, dust, results = self._measured(counts, np.zeros((_ROWS, 1), int), descends)
+        heights, small, results = self._measured(counts, np.zeros((_ROWS, 1), int), descends)
 
         def misses(rounding: Rounding) -> int:
-            total = rounded_sum(heights, dust[:, 0], rounding, stream_of(0))
+            total = rounded_sum(heights, small[:, 0], rounding, stream_of(0))
             return int(differing(self._returned(total - heights * descends), results).sum())
 
         widths, modes = range(FP32.mantissa_bits, 0, -1), moves.FAMILIES["rounding"]
@@ -68,11 +70,11 @@ class Plateaus:
     def blocks(self, accumulator: Rounding, orders: trees.Orders) -> tuple[trees.Orders, trees.Orders]:
         """The orders whose blocks fit, and those whose blocks are too long to tell."""
         format, (first, second, third) = self._arithmetic.format, self._factors
-        # The two lowest bits of the dust are lost.
+        # The two lowest bits of a small term are lost.
         height = 4 * format.smallest * (third - 1 or 1) * 2.0**accumulator.format.mantissa_bits
-        count = int(np.clip(height / (first * second), 1, _MOST_GIANTS))
+        count = int(np.clip(height / (first * second), 1, _MOST_LARGE_TERMS))
         places = np.sort(self.rng.random((_ROWS, GAP)).argsort()[:, :3])
-        heights, dust, results = self._measured(
+        heights, small, results = self._measured(
             signs(self.rng, (_ROWS,)) * count, places, np.ones(_ROWS, bool)
         )
 
@@ -80,7 +82,7 @@ class Plateaus:
         blocks = (count + GAP + places) // np.arange(1, GAP + 1)[:, None, None]
         last = np.diff(blocks, append=-1) != 0
         total, apart = np.broadcast_to(heights, blocks.shape[:2]), np.zeros(blocks.shape[:2])
-        for term, joins in zip(dust.T, np.moveaxis(last, -1, 0), strict=True):
+        for term, joins in zip(small.T, np.moveaxis(last, -1, 0), strict=True):
             total = rounded_sum(total, (apart + term) * joins, accumulator, stream_of(0))
             apart = (apart + term) * ~joins
         wrong = differing(self._returned(total - heights), np.broadcast_to(results, total.shape))
@@ -90,19 +92,19 @@ class Plateaus:
     def _measured(
         self, counts: np.ndarray, places: np.ndarray, descends: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's height, dust and result. A negative count goes below zero."""
+        """Each row's height, small terms and result. A negative count goes below zero."""
         format, (first, second, third) = self._arithmetic.format, self._factors
         climb = (np.arange(np.abs(counts).max()) < np.abs(counts[:, None])) * np.sign(counts[:, None]) * first
         # Signs alternate, so that the sum stays small enough for a rounded result to show its low bits.
-        dust = format.smallest_normal + format.smallest * self.rng.integers(
+        small = format.smallest_normal + format.smallest * self.rng.integers(
             2**format.mantissa_bits, size=places.shape
         )
-        dust *= signs(self.rng, (len(dust), 1)) * (-1) ** np.arange(places.shape[1])
-        plateau = np.zeros((len(dust), 3 * GAP))
-        np.put_along_axis(plateau, GAP + places, dust, axis=1)
+        small *= signs(self.rng, (len(small), 1)) * (-1) ** np.arange(places.shape[1])
+        plateau = np.zeros((len(small), 3 * GAP))
+        np.put_along_axis(plateau, GAP + places, small, axis=1)
         a = np.hstack([climb, plateau, -climb * descends[:, None]])
         b = np.pad(np.full(3 * GAP, float(third)), climb.shape[1], constant_values=second)
-        return counts * first * second, dust * third, self.device(a, b[:, None])[:, 0] + 0.0
+        return counts * first * second, small * third, self.device(a, b[:, None])[:, 0] + 0.0
 
     def _returned(self, sums: np.ndarray) -> np.ndarray:
         """The sign of a zero is left to other evidence."""

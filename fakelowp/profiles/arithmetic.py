@@ -120,8 +120,8 @@ class Arithmetic:
     order: str = _recipe("How a block is summed; pairwise ignores `lanes`", "sequential", "pairwise")
     bias: str = _recipe("When a bias joins the sum", "last", "first", "after_rounding")
 
-    alignment_bits: int = _knob(0, range(41), "A tensor core's F; 0 for no tensor core")
-    min_exponent: int = _knob(-1000, range(-1000, 1), "A tensor core's Emin")
+    alignment_bits: int = _knob(0, range(41), "The bits kept below a block's exponent; 0 for no aligning")
+    min_exponent: int = _knob(-1000, range(-1000, 1), "The least exponent to which a block is aligned")
     kept_bits: int = _knob(23, range(1, 24), "The most mantissa bits of a tensor core's block result")
     block_sum: str = _recipe("How a unit that does not align adds a block", "chain", "exact", "tree")
     core_products: str = _recipe("How a tensor core forms its products", "exact", "bounded", "phased")
