@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fakelowp.kernels import operations
-from fakelowp.kernels.emitter import I32, Emitter, Value
+from fakelowp.kernels.emitter import I32, Emitter, Value, Values
 from fakelowp.kernels.packing import Packed
 from fakelowp.kernels.programs import ELEMENTS
 from fakelowp.kernels.rounding import binade, flushed, reciprocal_of_power, uniform
@@ -163,8 +163,10 @@ def _generate(e: Emitter, layout: Layout, summation: Summation) -> None:
         return operations.add(a.known(sums.format), b.known(sums.format), rounding=rounding)
 
     def run(optimistic: bool, start: list[Value]) -> list[Value]:
-        joins = (partial(join, optimistic, sums), partial(join, optimistic, totals))
-        return runner.run(start, partial(term, optimistic), joins)
+        def chain(first: Value, stop: Value, step: Value, partial_sums: Values) -> Values:
+            return e.loop(first, stop, partial(term, optimistic), partial_sums, step)
+
+        return runner.run(start, chain, (partial(join, optimistic, sums), partial(join, optimistic, totals)))
 
     def optimistic_first(start: list[Value]) -> list[Value]:
         results = [total * (1 / scale) for total in run(True, [each * scale for each in start])]

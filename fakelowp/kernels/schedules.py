@@ -1,6 +1,6 @@
 """The order of a sum as data: a list of chains, and how their results are joined on a stack."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -75,10 +75,10 @@ class ScheduleRunner:
     def run(
         self,
         start: Values,
-        term: Callable[..., Sequence[Value]],
+        chain: Callable[[Value, Value, Value, Values], Values],
         joins: tuple[Callable[..., Value], Callable[..., Value]],
     ) -> list[Value]:
-        """`term(k, *sums)` adds term k. `joins` add chains, and blocks to the total.
+        """`chain(first, stop, step, sums)` adds those terms. `joins` add chains, and blocks to the total.
 
         Each join gets two sums, a number that is unique to the addition, and the vector's place in the tile.
         """
@@ -95,7 +95,7 @@ class ScheduleRunner:
         def row(index: Value, free: Value) -> list[Value]:
             words = [e.word(self._rows, index * _WORDS + word) for word in range(_WORDS)]
             sums = [index.equals(0).select(value, 0).known(value.format) for value in start]
-            for vector, value in enumerate(e.loop(words[FIRST], words[STOP], term, sums, step=words[STEP])):
+            for vector, value in enumerate(chain(words[FIRST], words[STOP], words[STEP], sums)):
                 e.store(free + vector * self._vector_bytes, value)
             number = ~(index * _MAX_DEPTH)  # terms have the numbers from zero up
             (top,) = e.loop(0, words[JOINS], lambda i, top: join_top(joins[0], number - i - 1, top), [free])
