@@ -65,12 +65,13 @@ def read_results(path: Path, graph: Graph) -> Tensors:
 def read_result(path: Path, like: TensorType) -> np.ndarray:
     if path.suffix != ".hex":
         return next(iter(read_tensors(path).values()))
-    if not like.is_static or like.dtype is None:
+    shape = [size if isinstance(size, int) else -1 for size in like.shape or ()]
+    if like.shape is None or like.dtype is None or shape.count(-1) > 1:
         raise Error(f"{path} has no shape or type of its own, and the model gives none; use .npy or .pb")
     text = re.sub(r"(//|#).*", "", decode_text(read_bytes(path, MAX_FILE_BYTES)))
     try:
         words = [int(word, 16) for word in text.replace(",", " ").split()]
-        return np.array(words, f"u{like.dtype.itemsize}").view(like.dtype).reshape(like.shape)  # type: ignore[arg-type]
+        return np.array(words, f"u{like.dtype.itemsize}").view(like.dtype).reshape(shape)
     except (ValueError, OverflowError) as error:
         raise Error(
             f"{path} does not hold the bits of {like.dtype}{list(like.shape or ())}: {error}"

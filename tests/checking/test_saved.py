@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import fakelowp
+from fakelowp.checking.saved import read_result
+from fakelowp.graph import TensorType
 from tests.checking.cases import FLUSHING, chain, cli, mismatch, saved
 from tests.shared_material import ROOT
 
@@ -51,6 +53,11 @@ def test_a_folder_is_judged_and_a_missing_result_is_no_pass(tmp_path, format, su
     shutil.rmtree(out / "Gemm_002")
     result = cli("check", out, "--json")
     assert (result.exit_code, len(json.loads(result.stdout)["missing"])) == (2, 2)
+
+
+def test_a_hex_result_may_have_a_length_that_the_model_leaves_open(tmp_path):
+    (path := tmp_path / "actual_0.hex").write_text("1 2 3\n4 5 6\n")
+    assert read_result(path, TensorType(np.dtype(np.int64), (None, 3))).tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
 def test_a_folder_from_version_1_is_judged():
