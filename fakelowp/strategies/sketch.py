@@ -5,7 +5,7 @@ each drive the same builder.
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import prod
@@ -102,9 +102,13 @@ class Sketch:
         fitting = [size for size in sizes if size <= most] or [most]
         return self._decide(label, range(1, max(fitting) + 1), fitting)
 
-    def sizes(self, **most: int) -> list[int]:
-        """The lengths of several short axes."""
-        return [self.size(label, most=each) for label, each in most.items()]
+    def sizes(self, real: Mapping[str, Sequence[int]] | None = None, /, **most: int) -> list[int]:
+        """The lengths of several short axes. `real` has those that some of them take at real sizes."""
+        real = real if real and self.room else {}
+        return [
+            self.real_size(label, real[label]) if label in real else self.size(label, most=each)
+            for label, each in most.items()
+        ]
 
     def shape(
         self, ranks: Sequence[int], main: int | None = None, empty: slice = slice(0), most: int = LONGEST

@@ -8,6 +8,7 @@ import pytest
 import fakelowp
 from fakelowp.comparison.bound import judge
 from fakelowp.strategies import case_at
+from fakelowp.strategies.catalogue import DEFAULT
 from fakelowp.strategies.shrinking import complexity, shrink
 from tests.checking.cases import normal
 from tests.reference.running import one_node
@@ -58,3 +59,17 @@ def test_the_bound_of_a_convolution_works_in_tiles():
         assert tracemalloc.get_traced_memory()[1] < 100 * np.float32().itemsize * 32 * 96 * 96
     finally:
         tracemalloc.stop()
+
+
+def test_nearly_every_operator_has_large_cases():
+    def is_small(operator):
+        cases = (case_at(operator, 0, index) for index in range(11, 40, 5))
+        return all(sum(x.size for x in case.tensors.values()) < 2**13 for case in cases)
+
+    assert set(filter(is_small, DEFAULT)) <= {
+        "AffineGrid",
+        "CumProd",
+        "Int8Conv",
+        "NonMaxSuppression",
+        "QLinearConv",
+    }

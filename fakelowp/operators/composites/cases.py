@@ -11,19 +11,21 @@ from fakelowp.operators.windows.cases import any_window, counts_of
 from fakelowp.strategies.sketch import Drawn, Sketch, cases
 
 
-def simple(op: str, ranks: Sequence[int] = (2, 3), inputs: int = 1, **options: Sequence[Any]) -> None:
+def simple(
+    op: str, ranks: Sequence[int] = (2, 3), inputs: int = 1, costly: bool = False, **options: Sequence[Any]
+) -> None:
     """Its inputs have one shape. `options` are the values to try for its attributes."""
 
     @cases(op)
     def draw(s: Sketch) -> None:
-        x = s.data("x", s.shape(ranks, most=17))
+        x = s.data("x", s.shape(ranks) if s.room and not costly else s.shape(ranks, most=17))
         s.add(op, [x, *(s.parameter("b", x.shape) for _ in range(1, inputs))], (), **s.attributes(**options))
 
 
 simple("Shrink", lambd=(None, 1.5), bias=(None, 0.25))
 simple("GeGLU", inputs=2, approximate=(None, "tanh"))
 simple("SwiGLU", inputs=2, alpha=(None, 1.702))
-simple("LogCumSumExp", axis=(None, -1))
+simple("LogCumSumExp", costly=True, axis=(None, -1))
 simple("Hardmax", axis=(None, 0, 1))
 simple("MeanVarianceNormalization", (4,), axes=(None, (1, 2, 3)))
 simple("LpNormalization", axis=(None, 0), p=(None, 1))
@@ -39,7 +41,18 @@ def _lp_pool(s: Sketch) -> None:
 
 @cases("Col2Im")
 def _columns_to_image(s: Sketch) -> None:
-    image = Drawn("", tuple(s.sizes(batch=2, channels=3, height=5, width=9)))
+    image = Drawn(
+        "",
+        tuple(
+            s.sizes(
+                {"channels": (8, 16), "height": (14, 28), "width": (14, 28)},
+                batch=2,
+                channels=3,
+                height=5,
+                width=9,
+            )
+        ),
+    )
     window = any_window(s, image)
     window.pop("auto_pad", None)
     window["pads"] = window.get("pads", tuple(size - 1 for size in window["kernel_shape"]) * 2)
@@ -58,12 +71,14 @@ def _cumulative_product(s: Sketch) -> None:
 
 @cases("Det")
 def _determinant(s: Sketch) -> None:
-    batch, size = s.sizes(batch=3, size=4)
+    batch, size = s.sizes({"batch": (1024,)}, batch=3, size=4)
     s.add("Det", [s.data("x", (batch, size, size))], (batch,))
 
 
 def _loss(op: str, s: Sketch) -> None:
-    batch, classes, *rest = s.sizes(batch=9, classes=33, length=3)[: s.pick("rank", (2, 3))]
+    batch, classes, *rest = s.sizes({"classes": (1000, 4096, 32000)}, batch=9, classes=33, length=3)[
+        : s.pick("rank", (2, 3))
+    ]
     x, labels = (
         s.data("x", (batch, classes, *rest)),
         s.feed("labels", s.integers("labels", (batch, *rest), classes)),
@@ -87,11 +102,13 @@ def rotations(s: Sketch, count: int, size: int) -> list[Drawn]:
 
 
 def _rotary(op: str, s: Sketch) -> None:
-    batch, heads, length, half = s.sizes(batch=2, heads=3, length=5, half=9)
+    batch, heads, length, half = s.sizes(
+        {"heads": (4, 8), "length": (1, 77, 128), "half": (32, 40, 64)}, batch=2, heads=3, length=5, half=9
+    )
     flat, turned = s.rarely("heads are flattened"), s.pick("turned", (None, None, 2))
     x = s.data("x", (batch, length, heads * 2 * half) if flat else (batch, heads, length, 2 * half))
     tables, places = (
-        rotations(s, 16, turned or 2 * half),
+        rotations(s, max(length + 8, 16), turned or 2 * half),
         s.feed("places", s.integers("places", (batch, length), 16)),
     )
     if "." in op and s.rarely("has an offset", 3):
@@ -109,7 +126,14 @@ cases.update({op: partial(_rotary, op) for op in ("RotaryEmbedding", "com.micros
 
 @cases("GroupedMatMul")
 def _grouped(s: Sketch) -> None:
-    rows, terms, columns, groups, picks = s.sizes(rows=5, terms=33, columns=9, groups=3, picks=2)
+    rows, terms, columns, groups, picks = s.sizes(
+        {"rows": (16, 64), "terms": (256, 512), "columns": (64, 128)},
+        rows=5,
+        terms=33,
+        columns=9,
+        groups=3,
+        picks=2,
+    )
     inputs = [s.data("x", (rows, terms)), s.parameter("w", (groups, terms, columns), 0.25)]
     inputs.append(s.feed("groups", s.integers("groups", (rows, picks), groups)))
     s.add("GroupedMatMul", [*inputs, s.addend("b", (groups, columns)) if s.rarely("bias") else None], ())
@@ -117,7 +141,9 @@ def _grouped(s: Sketch) -> None:
 
 @cases("CausalConvWithState")
 def _causal_conv(s: Sketch) -> None:
-    batch, channels, length, kernel = s.sizes(batch=2, channels=5, length=9, kernel=4)
+    batch, channels, length, kernel = s.sizes(
+        {"channels": (256, 768), "length": (1, 64, 129)}, batch=2, channels=5, length=9, kernel=4
+    )
     inputs = [
         s.data("x", (batch, channels, length)),
         s.parameter("w", (channels, 1, kernel)),
@@ -131,7 +157,9 @@ def _causal_conv(s: Sketch) -> None:
 
 @cases("LinearAttention")
 def _linear_attention(s: Sketch) -> None:
-    batch, length, heads, size = s.sizes(batch=2, length=3, heads=2, size=5)
+    batch, length, heads, size = s.sizes(
+        {"length": (1, 8), "heads": (4, 8), "size": (64, 128)}, batch=2, length=3, heads=2, size=5
+    )
     shape, rule = (batch, length, heads * size), s.pick("rule", ("linear", "gated", "delta", "gated_delta"))
     rates = ((1 + s.integers("rates", (batch, length, heads), 7)) / 8).astype(s.dtype)
     inputs = [s.data("q", shape), s.parameter("k", shape, 0.5), s.parameter("v", shape), None]

@@ -28,7 +28,9 @@ def _maybe(s: Sketch, label: str, *shape: int) -> Drawn | None:
 
 
 def _tokens(s: Sketch) -> Drawn:
-    return s.data("x", (*s.sizes(batch=2, length=5), s.size("width", 2, 65)))
+    batch, length = s.sizes({"length": (1, 16, 33)}, batch=2, length=5)
+    width = s.real_size("width", (384, 768, 1024)) if s.room else s.size("width", 2, 65)
+    return s.data("x", (batch, length, width))
 
 
 simple(_DOMAIN + "Gelu")

@@ -8,7 +8,7 @@ from fakelowp.operators.elementwise.cases import broadcast_shape
 from fakelowp.operators.movement.cases import reshape_to, swap_last_axes
 from fakelowp.strategies.sketch import Drawn, Layer, Probe, Sketch, cases, probes
 
-_WIDTHS = (64, 96, 128, 256, 257, 384, 512, 768, 1000, 1024, 2048, 4096)
+_WIDTHS = (64, 96, 128, 256, 257, 384, 512, 768, 768, 1000, 1024, 1024, 1024, 2048, 2048, 4096, 4096)
 _EQUATIONS = (
     *("ik,kj->ij", "ik,jk->ij", "ki,kj->ji", "bik,bkj->bij", "bhik,bhjk->bhij", "k,k->", "ik,k->i"),
     *(

@@ -7,19 +7,21 @@ import numpy as np
 from fakelowp.operators.quantised.cases import codes, grid
 from fakelowp.strategies.sketch import Drawn, Sketch, cases
 
+_REAL = {"batch": (1, 8, 16), "width": (80, 128, 256), "size": (64, 128)}
+
 
 def _layer(op: str, gates: int, s: Sketch) -> None:
-    times, batch, width, size = s.sizes(times=3, batch=3, width=17, size=9)
+    times, batch, width, size = s.sizes(_REAL, times=3, batch=3, width=17, size=9)
     direction = s.pick("direction", (None, None, None, "reverse", "bidirectional"))
-    ways = 1 + (direction == "bidirectional")
+    ways, scale = 1 + (direction == "bidirectional"), 2**-4 if s.room else 0.25
 
     def maybe(label: str, *shape: int) -> Drawn | None:
         return s.parameter(label, (ways, *shape)) if s.rarely(f"has {label}") else None
 
     inputs = [
         s.data("x", (times, batch, width)),
-        s.parameter("w", (ways, gates * size, width), 0.25),
-        s.parameter("r", (ways, gates * size, size), 0.25),
+        s.parameter("w", (ways, gates * size, width), scale),
+        s.parameter("r", (ways, gates * size, size), scale),
         maybe("b", 2 * gates * size),
         s.feed("lengths", s.integers("lengths", (batch,), times, np.int32) + 1)
         if s.rarely("ragged", 4)
@@ -51,7 +53,7 @@ cases.update({op: partial(_layer, op, gates) for op, gates in (("RNN", 1), ("GRU
 
 @cases("com.microsoft.DynamicQuantizeLSTM")
 def _quantised(s: Sketch) -> None:
-    times, batch, width, size = s.sizes(times=3, batch=3, width=17, size=9)
+    times, batch, width, size = s.sizes(_REAL, times=3, batch=3, width=17, size=9)
     x = s.feed("x", s.values("x", (times, batch, width), dtype=np.float32))
     weights = [
         s.constant(label, codes(s, label, (1, terms, 4 * size), "uint8"))

@@ -14,5 +14,5 @@ def affine_grid(claim: Claim, theta: Interval, size: Array, *, align_corners: in
     batch, _, *sizes = size.tolist()
     points = grid_points(sizes, align_corners).reshape(-1, len(sizes) + 1)
     errors = np.append(np.full(len(sizes), 6 * claim.step.unit + max(sizes) * claim.wide.unit), 0)
-    moved = dot(claim, exactly(points).widened(errors), theta.swapaxes(1, 2))
+    moved = dot(claim, claim.input.storing(exactly(points)).widened(errors), theta.swapaxes(1, 2))
     return moved.map(lambda field: field.reshape(batch, *sizes, len(sizes)))

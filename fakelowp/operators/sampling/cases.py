@@ -14,12 +14,13 @@ def _places(s: Sketch, label: str, shape: Shape, low: int, high: int, steps: int
 
 
 def _image(s: Sketch) -> Drawn:
-    return s.data("x", tuple(s.sizes(batch=2, channels=4, height=9, width=9)))
+    real = {"channels": (32, 64), "height": (14, 28), "width": (14, 28)}
+    return s.data("x", tuple(s.sizes(real, batch=2, channels=4, height=9, width=9)))
 
 
 @cases("GridSample")
 def _grid_sample(s: Sketch) -> None:
-    x, counts = _image(s), s.sizes(rows=4, columns=9)
+    x, counts = _image(s), s.sizes({"rows": (14, 28), "columns": (14, 28)}, rows=4, columns=9)
     grid = s.feed("grid", _places(s, "grid", (x.shape[0], *counts, 2), -2, 2, 64))
     mode = s.pick("mode", (None, None, "nearest", "cubic"))
     how = s.attributes(padding_mode=(None, "border", "reflection"), align_corners=(None, 1))
@@ -37,7 +38,14 @@ def _affine_grid(s: Sketch) -> None:
 @cases("DeformConv")
 def _deform_conv(s: Sketch) -> None:
     batch, filters, rows, columns, kernel, group, offset_group = s.sizes(
-        batch=2, filters=3, rows=3, columns=5, kernel=3, group=2, offset_group=2
+        {"filters": (32,), "rows": (28,), "columns": (28,)},
+        batch=2,
+        filters=3,
+        rows=3,
+        columns=5,
+        kernel=3,
+        group=2,
+        offset_group=2,
     )
     stride, pad, taps = (
         s.pick("stride", (1, 2)),
@@ -102,7 +110,7 @@ def _max_roi_pool(s: Sketch) -> None:
 
 @cases("NonMaxSuppression")
 def _suppress(s: Sketch) -> None:
-    batch, kinds, count = s.sizes(batch=2, kinds=3, boxes=33)
+    batch, kinds, count = s.sizes({"boxes": (300,)}, batch=2, kinds=3, boxes=33)
     ranks = s.integers("scores", (batch, kinds, count), 1000).argsort(kind="stable")  # so that none are equal
     inputs = [
         s.feed("boxes", np.float32(s.integers("boxes", (batch, count, 4), 4) + np.array([0, 0, 4, 4]))),

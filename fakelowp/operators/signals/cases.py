@@ -9,7 +9,7 @@ from fakelowp.strategies.sketch import Sketch, cases
 
 @cases("DFT")
 def _dft(s: Sketch) -> None:
-    batch, size = s.sizes(batch=3, samples=65)
+    batch, size = s.sizes({"batch": (16, 64), "samples": (256, 400, 512, 1024)}, batch=3, samples=65)
     form: dict[str, Any] = s.pick("form", ({}, {}, {"onesided": 1}, {"inverse": 1}))
     x = s.data("x", (batch, size, 1 if "onesided" in form else s.pick("parts", (1, 2))))
     length = (
@@ -20,7 +20,13 @@ def _dft(s: Sketch) -> None:
 
 @cases("STFT")
 def _stft(s: Sketch) -> None:
-    batch, size, hop, more = s.sizes(batch=2, frame=33, hop=9, more=33)
+    batch, size, hop, more = s.sizes(
+        {"frame": (256, 400, 512), "hop": (128, 160), "more": (4000, 16000)},
+        batch=2,
+        frame=33,
+        hop=9,
+        more=33,
+    )
     x, window = (
         s.data("x", (batch, size + more, 1)),
         s.parameter("window", (size,)) if s.rarely("windowed") else None,

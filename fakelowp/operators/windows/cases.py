@@ -13,16 +13,17 @@ IMAGE_RANKS = (3, 4, 4, 4, 4, 4, 5)
 
 def _real_window(s: Sketch, x: Drawn) -> dict[str, Any]:
     """The square ones that models have, for which libraries keep special kernels."""
-    usual = [(1, 1), (3, 1), (3, 1), (3, 2), (2, 2), (1, 2)]
-    if x.rank < 5:
-        usual += (
-            [(7, 2), (7, 2), (16, 16), (4, 4), (11, 4)]
-            if x.shape[1] <= 4
-            else [(5, 1), (7, 1)][: 1 + (x.size < 2**17)]
-        )
+    usual = [(1, 1), (3, 1), (3, 1), (3, 1), (3, 2), (3, 2), (2, 2), (1, 2)]
+    if x.rank < 5 and x.shape[1] <= 4:  # a first layer
+        usual = [(1, 1), (3, 1), (3, 2), (7, 2), (7, 2), (7, 2), (16, 16), (4, 4), (11, 4)]
+    elif x.rank < 5:
+        usual += [(5, 1), (7, 1)][: 1 + (x.size < 2**17)]
     kernel, stride = s.pick("kernel and stride", [each for each in usual if each[0] <= min(x.shape[2:])])
     rank, pad = x.rank - 2, kernel // 2 * (kernel % 2)
-    return {"kernel_shape": (kernel,) * rank, "strides": (stride,) * rank, "pads": (pad,) * 2 * rank}
+    window = {"kernel_shape": (kernel,) * rank, "strides": (stride,) * rank, "pads": (pad,) * 2 * rank}
+    if (kernel, stride) == (3, 1) and s.rarely("dilated", 3):
+        return {**window, "dilations": (2,) * rank, "pads": (2,) * 2 * rank}
+    return window
 
 
 def any_window(s: Sketch, x: Drawn) -> dict[str, Any]:
@@ -66,7 +67,7 @@ def _groups(s: Sketch, x: Drawn, taps: int = 9) -> tuple[int, int]:
         group = s.pick("group", (1, 1, 1, 1, *[32] * (channels % 32 == 0), channels))
         beside = max(x.size * taps // 512, x.size // channels * group // 2, channels * taps // 4)
         return group, s.real_size(
-            "filters", (16, 32, 64, 96, 128, 256, 512) if group == 1 else (1, 1, 2, 4), beside
+            "filters", (16, 32, 64, 64, 96, 128, 128, 256, 256, 512) if group == 1 else (1, 1, 2, 4), beside
         )
     group = s.pick("group", (1, 1, 1, 1, *(g for g in (2, 3) if channels % g == 0), min(channels, 9)))
     group = group if channels % group == 0 else 1
