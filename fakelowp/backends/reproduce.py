@@ -119,13 +119,9 @@ def torch_function(program: dict[str, Any], device: str, compiler: str, tensors:
                 return torch.tensor(value[0], dtype=getattr(torch, value[1])).reshape(value[2])
             if kind in ("tuple", "slice"):
                 return tuple(decoded(value)) if kind == "tuple" else slice(*value)
-            return (
-                live[value]
-                if kind == "tensor"
-                else getattr(torch, value)
-                if kind == "torch"
-                else {"device": device, "ellipsis": ...}[kind]
-            )
+            if kind in ("tensor", "torch"):
+                return live[value] if kind == "tensor" else getattr(torch, value)
+            return device if kind == "device" else ...
 
         with torch.device(device):
             for name, arguments, keywords in program["calls"]:

@@ -48,13 +48,7 @@ def examine_closeness(
     chosen = BOTH if criterion is None else parse_criterion(criterion)
     if profile is not None and chosen.profile:
         raise Error(f"the criterion {chosen} names a profile, so leave out profile=")
-    named = (
-        chosen.profile
-        if profile is None
-        else profile
-        if isinstance(profile, Profile)
-        else load_profile(profile)
-    )
+    named = chosen.profile if profile is None else load_profile(profile)
     graph, feeds = _loaded(reference, inputs)
     results = _results(actual, graph, inputs)
     operands = _coarsest([*feeds.values(), *(x for x in graph.constants.values() if x.ndim > 1)])

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from fakelowp.backends import Backend
 from fakelowp.backends.protocol import abilities_of
@@ -13,6 +12,7 @@ from fakelowp.checking.programs import profile_of
 from fakelowp.checking.verdict import Result, Verdict
 from fakelowp.comparison import Comparison
 from fakelowp.comparison.criteria import CLAIMS, EXACT
+from fakelowp.comparison.judgement import Judgement
 from fakelowp.comparison.tensor import Source
 from fakelowp.errors import Unsupported
 from fakelowp.graph import Graph, Tensors
@@ -23,9 +23,6 @@ from fakelowp.printing import one_line
 from fakelowp.profiles import Format, Profile
 from fakelowp.profiles.formats import format_of
 
-if TYPE_CHECKING:
-    from fakelowp.comparison.bound import Judgement
-
 
 def judged(finding: Result) -> Result:
     """Gives a finding in which both sides ran its comparison and its verdict."""
@@ -34,10 +31,10 @@ def judged(finding: Result) -> Result:
         comparison = Comparison.of(finding.actual, finding.expected, finding.criterion, _sources(finding))
         comparison = _with_narrowed_types(comparison, finding)
         return replace(finding, comparison=comparison, verdict=_verdict(comparison))
-    result = _within_bound(finding, blames_against=False)
+    result = _under_claim(finding, blames_against=False)
     if result.failed or _is_baseline(finding):
         return result
-    other = _within_bound(finding, blames_against=True)
+    other = _under_claim(finding, blames_against=True)
     return other if other.failed or (result.ok and not other.ok) else result
 
 
@@ -85,7 +82,7 @@ def _source(backend: Backend, graph: Graph) -> Source:
     return Source(profile is not None, profile.format if profile and not is_mixed(graph) else None)
 
 
-def _within_bound(finding: Result, blames_against: bool) -> Result:
+def _under_claim(finding: Result, blames_against: bool) -> Result:
     assert finding.actual is not None and finding.expected is not None
     backend = finding.against if blames_against else finding.backend
     own, other = (finding.expected, finding.actual) if blames_against else (finding.actual, finding.expected)
@@ -116,7 +113,7 @@ def _within_bound(finding: Result, blames_against: bool) -> Result:
 
 def _judgements(
     finding: Result, outputs: Tensors, claim: Profile | Format | None
-) -> tuple[Mapping[str, "Judgement"], str]:
+) -> tuple[Mapping[str, Judgement], str]:
     """What the bound says of each output, and why it says nothing of some."""
     from fakelowp.comparison.claimed import judge_claim
 

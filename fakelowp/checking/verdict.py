@@ -33,8 +33,8 @@ class Verdict(StrEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Pairing:
-    """A case and the two backends to try it on."""
+class Result:
+    """The gradient of an input `x` is `x.grad` among the outputs."""
 
     graph: Graph
     feeds: Tensors
@@ -42,12 +42,6 @@ class Pairing:
     against: Backend
     criterion: Criterion
     output_gradients: Tensors | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Result(Pairing):
-    """The gradient of an input `x` is `x.grad` among the outputs."""
-
     verdict: Verdict = Verdict.PASS
     actual: Tensors | None = None
     expected: Tensors | None = None

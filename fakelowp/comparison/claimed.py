@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fakelowp.comparison.bound.judgement import Judgement, Yardstick
+from fakelowp.comparison.bound.judgement import Yardstick
+from fakelowp.comparison.judgement import Judgement
 from fakelowp.comparison.noise import Noise
 from fakelowp.errors import Unsupported
 from fakelowp.float_flags import default_flags

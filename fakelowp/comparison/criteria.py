@@ -31,6 +31,12 @@ EXACT = Criterion("exact")
 BOTH = Criterion("bound+noise")
 
 
+def claim_kind(text: str) -> str:
+    """Which of CLAIMS the text names, if any. It opens no profile."""
+    kind = text.partition(":")[0].strip().lower()
+    return kind if kind in CLAIMS else ""
+
+
 def parse_criterion(given: str | Criterion) -> Criterion:
     """Reads `exact`, `ulp:N`, `allclose:RTOL,ATOL` or one of CLAIMS with an optional `:PROFILE`."""
     if isinstance(given, Criterion):

@@ -41,13 +41,10 @@ def headline(tensor: TensorComparison) -> str:
 
 
 def assurance(undecided: int, size: int, absolute: float, relative: float) -> str:
-    return f"{undecided:,} of {size:,} elements undecided. {margin_text(absolute, relative)}"
-
-
-def margin_text(absolute: float, relative: float) -> str:
-    if not absolute:
-        return "No error could have slipped by."
-    return f"An error of up to {absolute:.3g} absolute, {relative:.3g} relative, could have slipped by."
+    margin = (
+        f"An error of up to {absolute:.3g} absolute, {relative:.3g} relative," if absolute else "No error"
+    )
+    return f"{undecided:,} of {size:,} elements undecided. {margin} could have slipped by."
 
 
 def details(tensor: TensorComparison) -> list[str]:

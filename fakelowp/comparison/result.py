@@ -9,7 +9,8 @@ import numpy as np
 
 from fakelowp.comparison import report
 from fakelowp.comparison.criteria import Criterion
-from fakelowp.comparison.tensor import Allowed, Source, TensorComparison
+from fakelowp.comparison.judgement import Judgement
+from fakelowp.comparison.tensor import Source, TensorComparison
 from fakelowp.float_flags import default_flags
 from fakelowp.printing import one_line
 
@@ -36,7 +37,7 @@ class Comparison:
         expected: Mapping[str, np.ndarray],
         criterion: Criterion,
         sources: tuple[Source, Source] = (Source(), Source()),
-        intervals: Mapping[str, Allowed] | None = None,
+        intervals: Mapping[str, Judgement] | None = None,
     ) -> "Comparison":
         tensors = {
             name: TensorComparison(actual[name], array, criterion, sources, (intervals or {}).get(name))

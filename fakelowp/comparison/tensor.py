@@ -2,43 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 
 from fakelowp.comparison.criteria import Criterion
+from fakelowp.comparison.judgement import Judgement, largest_margins
 from fakelowp.comparison.ulps import holds, nearest, spacing, steps_between
 from fakelowp.float_flags import default_flags
 from fakelowp.profiles import Format
 from fakelowp.profiles.formats import FP64, format_of
-
-
-class Allowed(Protocol):
-    """What a claim allows for each element, and how an answer fared."""
-
-    @property
-    def lower(self) -> np.ndarray: ...
-
-    @property
-    def upper(self) -> np.ndarray: ...
-
-    @property
-    def ok(self) -> np.ndarray: ...
-
-    @property
-    def narrow(self) -> np.ndarray: ...
-
-    @property
-    def undecided(self) -> np.ndarray: ...
-
-    @property
-    def margins(self) -> tuple[float, float]: ...
-
-    @property
-    def excess(self) -> str: ...
-
-    @property
-    def is_likely(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -77,7 +49,7 @@ class TensorComparison:
     expected: np.ndarray
     criterion: Criterion
     sources: tuple[Source, Source] = (Source(), Source())
-    interval: Allowed | None = None  # for `bound` and `noise`
+    interval: Judgement | None = None  # for `bound` and `noise`
 
     @cached_property
     @default_flags
@@ -210,12 +182,6 @@ class TensorComparison:
         divisible = np.isfinite(self.absolute) & (self.absolute > 0)
         with np.errstate(over="ignore"):
             return np.divide(self.absolute, scale, out=self.absolute.copy(), where=divisible)
-
-
-def largest_margins(allowed: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
-    """The largest of the errors allowed, and of their ratios to the sizes that are not zero."""
-    relative = allowed[sizes > 0] / sizes[sizes > 0]
-    return float(allowed.max(initial=0)), float(relative.max(initial=0))
 
 
 def _with_non_finite(distance: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:

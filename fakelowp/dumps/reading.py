@@ -13,7 +13,7 @@ import tomli_w
 from google.protobuf.message import DecodeError
 
 from fakelowp.comparison import Criterion, parse_criterion
-from fakelowp.comparison.criteria import CLAIMS
+from fakelowp.comparison.criteria import claim_kind
 from fakelowp.dumps.record import Dump, Side, Trials
 from fakelowp.dumps.writing import MANIFEST, MODEL, STDERR, SUMMARY, VERSION, WEIGHTS
 from fakelowp.errors import Error
@@ -170,7 +170,7 @@ def _side(table: dict[str, Any], nested: bool = False) -> Side:
 def _criterion(table: dict[str, Any]) -> Criterion:
     """The name of a bound's profile may be a path, which is not ours to open."""
     name = _field(table, "name", str)
-    if (kind := name.partition(":")[0].strip().lower()) in CLAIMS:
+    if kind := claim_kind(name):
         return Criterion(kind, profile=stored_profile(table))
     return parse_criterion(name)
 

@@ -42,7 +42,7 @@ def write_dump(dump: Dump, parent: Path | None = None, name: str | None = None) 
         "verdict": dump.verdict,
         "replay": command,
         "seed": dump.seed,
-        "criterion": {"name": str(dump.criterion), "profile": _document(dump.criterion.profile)},
+        "criterion": {"name": str(dump.criterion), "profile": profile_record(dump.criterion.profile)},
         "blames_against": dump.blames_against,
         "explanation": dump.explanation,
         "matches": dump.matches,
@@ -77,10 +77,10 @@ def _side(side: Side) -> dict[str, Any]:
     return {
         "name": side.name,
         "versions": side.versions,
-        "profile": _document(side.profile),
+        "profile": profile_record(side.profile),
         "fallback": side.fallback and _side(side.fallback),
     }
 
 
-def _document(profile: Profile | None) -> dict[str, Any] | None:
+def profile_record(profile: Profile | None) -> dict[str, Any] | None:
     return {"name": profile.name, "settings": tomllib.loads(profile.to_toml())} if profile else None

@@ -15,7 +15,7 @@ from fakelowp.checking import baseline_for, choose_criterion
 from fakelowp.checking.defaults import with_flags_of
 from fakelowp.checking.programs import profile_of
 from fakelowp.comparison import Criterion
-from fakelowp.comparison.criteria import CLAIMS
+from fakelowp.comparison.criteria import CLAIMS, claim_kind
 from fakelowp.errors import Error
 from fakelowp.files import user_path
 from fakelowp.profiles import Format, Profile, load_profile, profile_from_toml
@@ -75,8 +75,8 @@ def load_bench(pair: Pair) -> Bench:
     backend = _backend(pair.backend, pair)
     against = _backend(pair.against, pair) if pair.against else baseline_for(backend)
     backend, against = with_flags_of(against, backend), with_flags_of(backend, against)
-    kind, _, argument = pair.criterion.partition(":")
-    shipped = _shipped(argument.strip(), pair) if (kind := kind.strip().lower()) in CLAIMS else None
+    kind = claim_kind(pair.criterion)
+    shipped = _shipped(pair.criterion.partition(":")[2].strip(), pair) if kind else None
     given = Criterion(kind, profile=shipped) if shipped else pair.criterion or None
     criterion = choose_criterion(given, backend, against)
     sides = (backend, against)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,10 +11,11 @@ from fakelowp import __version__
 from fakelowp.backends.builtin import Reference
 from fakelowp.checking import Result, examine, make_dump
 from fakelowp.checking.saved import result_files, saved_for
-from fakelowp.comparison.criteria import CLAIMS, Criterion
+from fakelowp.comparison.criteria import Criterion, claim_kind
 from fakelowp.dumps import write_dump
 from fakelowp.dumps.folders import appearing_whole
 from fakelowp.dumps.reading import stored_profile
+from fakelowp.dumps.writing import profile_record
 from fakelowp.errors import Error
 from fakelowp.files import MAX_TOML_BYTES, check_version, decode_text, read_bytes
 from fakelowp.frontends import load_model
@@ -71,12 +71,11 @@ def write_vectors(
                 for_header += [(f"{name}/{DATA}", case, outputs)] * (format == "c")
         if for_header:
             (scratch / "vectors.h").write_text(c_header(for_header), "utf-8")
-        stored = profile and {"name": profile.name, "settings": tomllib.loads(profile.to_toml())}
         manifest = {
             "version": VERSION,
             "fakelowp": __version__,
             "seed": seed,
-            "profile": stored,
+            "profile": profile_record(profile),
             "cases": listed,
         }
         (scratch / MANIFEST).write_text(to_json(manifest) + "\n", "utf-8")
@@ -119,8 +118,10 @@ def judged_cases(
     cases = [folder] if is_case(folder) else [folder / name for name in names or found]
     if not cases:
         raise Error(f"{folder} holds no cases; `fakelowp vectors` writes them")
-    if profile and criterion is None:
-        criterion = "exact"
+    criterion = "exact" if profile and criterion is None else criterion
+    kind = claim_kind(criterion or "")
+    other = against or (Reference(profile) if profile and not kind else "exact")
+    chosen = Criterion(kind, profile=profile) if kind and ":" not in str(criterion) else criterion
     for case in cases:
         for data in sorted(case.glob("test_data_set_*")) or [case / DATA]:
             try:
@@ -131,13 +132,6 @@ def judged_cases(
             except Error as error:
                 yield data, str(error)
                 continue
-            kind = (criterion or "").partition(":")[0].strip().lower()
-            other = against or (Reference(profile) if profile and kind not in CLAIMS else "exact")
-            chosen = (
-                Criterion(kind, profile=profile)
-                if kind in CLAIMS and ":" not in (criterion or "")
-                else criterion
-            )
             yield data, examine(graph, feeds, saved, other, chosen)
 
 

@@ -1,5 +1,5 @@
 """The `bound` criterion: the values that the claimed precisions allow. docs/bound.md derives them."""
 
-from fakelowp.comparison.bound.judgement import Judgement, judge
+from fakelowp.comparison.bound.judgement import judge
 
-__all__ = ["Judgement", "judge"]
+__all__ = ["judge"]

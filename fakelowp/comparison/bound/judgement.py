@@ -10,7 +10,7 @@ from fakelowp.backends.builtin import Emulator, Exact
 from fakelowp.comparison.bound.engine import enclose
 from fakelowp.comparison.bound.intervals import MINUS_INFINITY, PLUS_INFINITY, WIDEST, Array, Interval
 from fakelowp.comparison.bound.values import Value, as_interval
-from fakelowp.comparison.tensor import largest_margins
+from fakelowp.comparison.judgement import Judgement, largest_margins
 from fakelowp.float_flags import default_flags
 from fakelowp.graph import Graph
 from fakelowp.graph.precision import float_formats, is_mixed
@@ -20,26 +20,6 @@ from fakelowp.reference import round_to
 
 # A plain run that is off by more than this part of an element's scale is no yardstick for it.
 _RUINED = 1 / 4
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """Every array has the shape that the output should have."""
-
-    lower: Array  # above `upper` where no finite value is legitimate
-    upper: Array
-    ok: Array  # the answer is one that the claim allows
-    narrow: Array  # and any such finite answer would be right
-    undecided: Array  # it is allowed, but not shown to be right
-    far: Array  # it is undecided, and far from the exact value or not finite
-    margins: tuple[float, float]  # the largest error that would pass: absolute, and relative
-    excess: str = ""  # how the error exceeds the likely one, and where
-    is_likely: bool = False  # whether the ends are those of the likely error, and not of the bound
-
-    @property
-    def meaningful(self) -> bool:
-        """Whether `ok` everywhere amounts to a pass."""
-        return not self.far.any()
 
 
 @dataclass(frozen=True)

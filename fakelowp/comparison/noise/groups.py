@@ -24,7 +24,7 @@ class Excess(NamedTuple):
     """The group that stands out most."""
 
     surprise: float  # 1 where chance would give it once in 1 / FALSE_ALARMS outputs
-    hope: float  # the surprise if the figures stay as they are over all further runs
+    eventual: float  # the surprise if the figures stay as they are over all further runs
     where: tuple[slice, ...] = ()
     test: int = 0  # 0 for the size of the errors, 1 for a bias, 2 for a bias that follows the value's sign
 

@@ -11,11 +11,11 @@ import numpy as np
 from fakelowp.backends.builtin import Exact
 from fakelowp.comparison.bound.claims import Precision
 from fakelowp.comparison.bound.engine import forms_of
-from fakelowp.comparison.bound.judgement import Judgement, Yardstick, typical
+from fakelowp.comparison.bound.judgement import Yardstick, typical
+from fakelowp.comparison.judgement import Judgement, largest_margins
 from fakelowp.comparison.noise.engine import NoiseEngine
-from fakelowp.comparison.noise.groups import as_matrices, place, rarity, worst_group
+from fakelowp.comparison.noise.groups import Excess, as_matrices, place, rarity, worst_group
 from fakelowp.comparison.noise.jitter import Array, Jitter, plainly_rounded, reach
-from fakelowp.comparison.tensor import largest_margins
 from fakelowp.comparison.ulps import nearest
 from fakelowp.errors import Error, Unsupported
 from fakelowp.graph import Graph, TensorType
@@ -30,6 +30,7 @@ _LOUD_RUNS, _LOUDNESS = 12, 8
 _LARGEST_NOISE = 1 / 8
 _SURE = 1.5  # times the surprise that fails, at which no more runs are drawn
 _LARGE = 2**16  # elements, from which runs are in float32 if the claim is narrower
+_LIKELY = "times what rounding would likely give"
 
 
 class _Assessment(NamedTuple):
@@ -159,34 +160,16 @@ class Noise:
         radius = np.where(judged, radius, np.inf)
         failed = live & (np.abs(errors) > radius)
 
-        def times(where: object) -> str:
-            chosen = np.where(live, errors / expected, np.nan)[where]  # type: ignore[call-overload]
-            ratio = np.sqrt(np.nanmean(chosen * chosen))
-            return f"{ratio:,.0f}" if 10 <= ratio < 1e9 else f"{ratio:.2g}"
-
-        remark = ""
+        times = np.where(live, errors / expected, np.nan)
+        remark = _group_remark(group, times, ratios * np.sign(exact) if group.test == 2 else ratios, shape)
+        if failed.any():
+            worst = int(np.argmax(np.where(live, np.abs(errors) / radius, 0)))
+            at, size = f"at {list(map(int, np.unravel_index(worst, shape)))}", _size_text(times.flat[worst])
+            remark += f", and {size} times {at}" if remark else f"{at} the error is {size} {_LIKELY}"
         if group.surprise > 1:
-            at = place(group.where, shape)
-            remark = f"{at} the error is {times(group.where)} times what rounding would likely give"
-            if group.test:
-                lean = (ratios * np.sign(exact) if group.test == 2 else ratios)[group.where]
-                bias = lean.sum() / live[group.where].sum()
-                way = (("down", "up"), ("toward zero", "away from zero"))[group.test - 1][int(bias > 0)]
-                remark = (
-                    f"{at} the error leans {way} by {abs(bias):.2g} times what rounding would likely give"
-                )
             failed[group.where] |= np.abs(ratios[group.where]) >= min(np.abs(ratios[group.where]).max(), 1)
-        worst = np.unravel_index(np.argmax(np.where(live, np.abs(errors) / radius, 0)), exact.shape)
-        if np.abs(errors[worst]) > radius[worst] and live[worst]:
-            alone = tuple(slice(int(i), int(i) + 1) for i in worst)
-            at = f"at {list(map(int, np.unravel_index(np.ravel_multi_index(worst, exact.shape), shape)))}"
-            remark += (
-                f", and {times(alone)} times {at}"
-                if remark
-                else f"{at} the error is {times(alone)} times what rounding would likely give"
-            )
         is_sure = group.surprise > _SURE and np.abs(ratios[group.where]).size >= 64
-        is_settled = is_sure or bool(remark and loud) or not (group.hope > 1 or remark)
+        is_settled = is_sure or bool(remark and loud) or not (group.eventual > 1 or remark)
         # The room that is left for the worst order of a sum shows no answer to be right.
         is_attested = any(np.square(run[live] * inverse[live]).sum() >= live.sum() / 25 for run in plain)
         usual = np.where(judged, np.maximum(4 * sigma, scale / 4), (sigma <= scale / 4) * scale / 2)
@@ -239,6 +222,23 @@ class Noise:
         given = [*self._feeds.values(), *self._yardstick.graph.constants.values()]
         is_finite = all(np.isfinite(run[name]).all() for run in self._plain)
         return is_finite and all((x.astype(np.float64) < np.inf).all() for x in given)
+
+
+def _group_remark(group: Excess, times: Array, leans: Array, shape: tuple[int, ...]) -> str:
+    """`times` has each error over the expected one, and NaN where it is not judged."""
+    if group.surprise <= 1:
+        return ""
+    at = place(group.where, shape)
+    if not group.test:
+        return f"{at} the error is {_size_text(times[group.where])} {_LIKELY}"
+    bias = leans[group.where].sum() / np.count_nonzero(~np.isnan(times[group.where]))
+    way = (("down", "up"), ("toward zero", "away from zero"))[group.test - 1][int(bias > 0)]
+    return f"{at} the error leans {way} by {abs(bias):.2g} {_LIKELY}"
+
+
+def _size_text(times: Array) -> str:
+    size = np.sqrt(np.nanmean(times * times))
+    return f"{size:,.0f}" if 10 <= size < 1e9 else f"{size:.2g}"
 
 
 def _less_avoided_overflows(plain: Array, errors: Array, sizes: Array, expected: Array) -> Array:
