@@ -92,19 +92,14 @@ def _grid_sample(
     return reshaped(b, b("Transpose", y, perm=(0, 2, 1)), (*shape[:2], *counts))
 
 
-def grid_points(sizes: Sequence[int], align_corners: int) -> np.ndarray:
-    """Each pixel's coordinates from -1 to 1, the last axis first, and then a 1."""
-    axes = [
-        np.linspace(-1, 1, each) if align_corners else (2 * np.arange(each) + 1) / each - 1 for each in sizes
-    ]
-    return np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(sizes)], -1)
-
-
 @composite("AffineGrid", _SUMS, roles=(Role.DATA, Role.INDEX))
 def _affine_grid(b: Builder, theta: str, size: str, *, align_corners: int = 0) -> str:
     batch, _, *sizes = map(int, b.value(size))
     checked_shape((batch, *sizes, len(sizes) + 1))
-    points = grid_points(sizes, align_corners)
+    axes = [
+        np.linspace(-1, 1, each) if align_corners else (2 * np.arange(each) + 1) / each - 1 for each in sizes
+    ]
+    points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(sizes)], -1)
     moved = b("MatMul", points.reshape(-1, len(sizes) + 1), b("Transpose", theta, perm=(0, 2, 1)))
     return reshaped(b, moved, (batch, *sizes, len(sizes)))
 
