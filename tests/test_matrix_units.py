@@ -124,6 +124,14 @@ def test_every_product_agrees_and_lies_within_its_bound(profile):
             assert_within_the_bound(profile, case.graph, case.feeds)
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "e4m3@row", "int8@row"])
+@pytest.mark.parametrize("size", [3.4e38, 3e30, 1e-19])
+def test_the_bound_allows_for_scales_that_leave_fp32_together(format, size):
+    profile = f"b200,activations={format},weights={format},scaled_products=all,format=bf16"
+    feeds = {"a": np.float32([[-1, 0.3, 0]]) * size, "b": np.float32([[0, 0.7], [0, 0.2], [1, 1]]) * size}
+    assert_within_the_bound(profile, single_node("MatMul", feeds), feeds)
+
+
 def test_scan_blames_a_low_fidelity_and_not_the_format():
     feeds = dict(zip("ab", np.random.default_rng(0).normal(size=(2, 32, 32)).astype(np.float32), strict=True))
     (finding,) = fakelowp.scan(single_node("MatMul", feeds), feeds, "wormhole,fidelity=1").harmful

@@ -1,5 +1,6 @@
 """What a sum of products can come to, in any order."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from fakelowp.comparison.bound.intervals import (
     exactly,
 )
 from fakelowp.float_flags import blas_matmul
+from fakelowp.profiles.formats import Scaling
 
 # Sums the products of two arrays' elements in some pattern, as numpy.matmul does.
 Contraction = Callable[[Array, Array], Array]
@@ -56,7 +58,7 @@ def terms_of(
     claim: Claim, a: Interval, b: Interval = ONE, contract: Contraction = np.multiply, sparse: bool = False
 ) -> Terms:
     """`sparse` lets a device skip a term that has a zero factor, as it may for padding."""
-    arithmetic, is_product = claim.arithmetic, b is not ONE
+    arithmetic, is_product, given = claim.arithmetic, b is not ONE, (a, b)
     if is_product and (arithmetic.has_core or arithmetic.unquantised):
         last = -min(len(b.shape), 2)
         a, b = claim.factor(a, 0), claim.factor(b.swapaxes(-1, last), 1).swapaxes(-1, last)
@@ -73,9 +75,26 @@ def terms_of(
         squares=contract(x.square, y.square),
         count=contract(present(x.size), present(y.size)),
     )
-    if all(np.isfinite(each.most).all() and not each.flags.any() for each in (a, b)):
-        return terms
-    return replace(terms, **_special_counts(a, b, contract, sparse))
+    if not all(np.isfinite(each.most).all() and not each.flags.any() for each in (a, b)):
+        terms = replace(terms, **_special_counts(a, b, contract, sparse))
+    if is_product and arithmetic.native and any(each.recipe != "mx" for each in arithmetic.scalings):
+        return _with_scales_multiplied(claim, terms, *given)
+    return terms
+
+
+def _largest_code(scaling: Scaling) -> float:
+    """NVFP4's includes the scale of its block."""
+    return 2**scaling.bits if scaling.bits else scaling.element.largest * 448 ** (scaling.recipe == "nvfp4")
+
+
+def _with_scales_multiplied(claim: Claim, terms: Terms, a: Interval, b: Interval) -> Terms:
+    """A library multiplies a sum of codes by both fp32 scales, which may overflow or underflow together."""
+    codes = math.prod(map(_largest_code, claim.arithmetic.scalings))
+    peaks = [np.nan_to_num(x.most, posinf=0).max(initial=0) for x in (a, b)]
+    if max(*peaks, math.prod(peaks) / codes) > claim.wide.largest / 8:
+        anything = {"unbounded": 1, "maybe_nan": 1, "maybe_plus": 1, "maybe_minus": 1}
+        return replace(terms, **anything, surely_nan=0, surely_plus=0, surely_minus=0)
+    return replace(terms, radius=terms.radius + terms.count * codes * 2 * claim.wide.tiny)
 
 
 class _Factors(NamedTuple):
