@@ -92,8 +92,8 @@ def _with_scales_multiplied(claim: Claim, terms: Terms, a: Interval, b: Interval
     codes = math.prod(map(_largest_code, claim.arithmetic.scalings))
     peaks = [np.nan_to_num(x.most, posinf=0).max(initial=0) for x in (a, b)]
     if max(*peaks, math.prod(peaks) / codes) > claim.wide.largest / 8:
-        anything = {"unbounded": 1, "maybe_nan": 1, "maybe_plus": 1, "maybe_minus": 1}
-        return replace(terms, **anything, surely_nan=0, surely_plus=0, surely_minus=0)
+        terms = replace(terms, unbounded=1, maybe_nan=1, maybe_plus=1, maybe_minus=1)
+        return replace(terms, surely_nan=0, surely_plus=0, surely_minus=0)
     return replace(terms, radius=terms.radius + terms.count * codes * 2 * claim.wide.tiny)
 
 
