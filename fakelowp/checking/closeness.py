@@ -63,6 +63,11 @@ def examine_closeness(
         return examine_model(graph, feeds, device, "exact", claim, None, None)
 
     finding = judged(format, claimed)
+    # A normalisation that is written out in steps rounds its statistics too. That excuses no overflow.
+    normalises = any(node.has(Trait.NORMALISES) for node in graph.nodes)
+    if finding.failed and normalises and chosen.kind in CLAIMS and claimed in (FP16, BF16):
+        stepwise = load_builtin(f"fp16-acc32,format={format},steps=narrow,cast=all")
+        return again if (again := judged(format, stepwise)).ok else finding
     # A reference that widens its squares has said that they do not overflow.
     if finding.verdict is Verdict.INCONCLUSIVE and not named and is_mixed(graph):
         declared = all(graph.types[name].dtype == results[name].dtype for name in graph.outputs)

@@ -140,3 +140,19 @@ def test_tensors_that_cannot_come_to_the_cpu_are_refused_by_name():
     ):
         with pytest.raises(fakelowp.Error, match=words):
             fakelowp.assert_close(x, reference, *inputs)
+
+
+def test_a_norm_may_round_its_statistics_but_not_lose_them():
+    def reference(x):
+        return torch.nn.functional.layer_norm(x, (512,))
+
+    def stepwise(x, one_pass=False):
+        mean = x.mean(-1, keepdim=True)
+        var = (x * x).mean(-1, keepdim=True) - mean * mean if one_pass else ((x - mean) ** 2).mean(-1, True)
+        return (x - mean) / (var + 1e-5).sqrt()
+
+    x = (torch.randn(16, 512, generator=torch.Generator().manual_seed(0)) + 8).half()
+    assert fakelowp.assert_close(stepwise(x), reference, x).ok
+    for result, values in ((stepwise(x, one_pass=True), x), (stepwise(x * 300), x * 300)):
+        with pytest.raises(fakelowp.Mismatch):
+            fakelowp.assert_close(result, reference, values)
