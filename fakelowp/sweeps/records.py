@@ -104,6 +104,7 @@ class Cause:
     shrunk: bool = False
     explanation: str = ""
     dump: str = ""  # a folder's name
+    symptom: str = ""  # that of the failure as it was found, where the signs are settings
     known: str = ""  # the reason that the file of known failures gives, if it covers this one
 
     @property

@@ -169,6 +169,7 @@ class Diagnose:
                 examples, case, finding, dump, [symptom(failures[0])] if is_replay else cause.signs
             ),
             example=replace(example, nodes=nodes, elements=elements, headline=finding.headline),
+            symptom=symptom(failures[0]),
             shrunk=True,
             explanation=dump.explanation,
         )
@@ -213,6 +214,7 @@ class Replay:
             cause,
             verdict=str(finding.verdict),
             signs=settings_of(dump) or [symptom(finding)],
+            symptom=symptom(finding),
             example=replace(cause.example, headline=finding.headline),
             status=status or cause.status,
             explanation=dump.explanation,

@@ -52,14 +52,13 @@ def grouped(causes: Iterable[Cause]) -> list[Cause]:
 
 
 def severity(cause: Cause) -> str:
-    """That of its gravest sign. A fault that a setting explains is one of arithmetic."""
+    """That of its gravest symptom."""
     if cause.verdict != Verdict.WRONG_ANSWER:
         return CRASH
-    if cause.is_explained:
-        return NAN_POLICY if "overflow" in cause.signs[0] or "maximum" in cause.signs[0] else LAST_BITS
-    if not {WRONG_SHAPE, LARGE_ERROR}.isdisjoint(cause.signs):
+    symptoms = {*cause.signs, cause.symptom}
+    if symptoms & {WRONG_SHAPE, LARGE_ERROR}:
         return GROSS_ERROR
-    return NAN_POLICY if NOT_FINITE in cause.signs else LAST_BITS
+    return NAN_POLICY if NOT_FINITE in symptoms else LAST_BITS
 
 
 def faults(causes: Iterable[Cause]) -> list[list[Cause]]:

@@ -170,7 +170,7 @@ def check_vectors(
             {operator: counts[operator, sign]},
             0,
         )
-        causes.append(replace(cause, explanation=dump.explanation))
+        causes.append(replace(cause, symptom=sign, explanation=dump.explanation))
     failures = [Failure.of(group, write_dump(dumps[group[0].example])) for group in faults(grouped(causes))]
     return Summary(0, Night("", seed, "", __version__), cells, failures), missing
 

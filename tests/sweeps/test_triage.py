@@ -179,6 +179,7 @@ def test_one_fault_is_one_cause_and_the_gravest_comes_first():
     causes = [
         *(cause(each, "subnormals=flush") for each in ("Abs", "Neg")),
         cause("Max", "NaN or infinity"),
+        replace(cause("Softplus", "functions=glow"), symptom="NaN or infinity"),
         *(cause("Conv", each) for each in ("sign of zero", "large error")),
         *(cause(each, "crashed: SIGSEGV.", "crashed") for each in ("Relu", "Tanh")),
     ]
@@ -187,5 +188,6 @@ def test_one_fault_is_one_cause_and_the_gravest_comes_first():
         ("crash", ["Tanh"]),
         ("gross error", ["Conv", "Conv"]),
         ("NaN policy", ["Max"]),
+        ("NaN policy", ["Softplus"]),
         ("last bits", ["Abs", "Neg"]),
     ]
