@@ -38,7 +38,7 @@ class Registry(Generic[Entry]):
 
     @cached_property
     def all(self) -> dict[str, Entry]:
-        for file in sorted(Path(__file__).parent.glob(f"operators/*/{self._part}.py")):
+        for file in sorted(Path(__file__).parent.glob(f"operators/*/{self._part}*")):
             import_module(f"fakelowp.operators.{file.parent.name}.{self._part}")
         return self._entries
 

@@ -12,7 +12,7 @@ from fakelowp.kernels.emitter import Emitter, Value
 from fakelowp.kernels.packing import Packed
 from fakelowp.kernels.products import dtype_for
 from fakelowp.kernels.tensor_cores import aligned, in_int32, unaligned
-from fakelowp.kernels.tensor_cores.unit import Core, Unit
+from fakelowp.kernels.tensor_cores.passes import Core, Passes
 from fakelowp.kernels.tiles import Layout, Tiles, run_tiles
 from fakelowp.profiles import Arithmetic
 
@@ -55,11 +55,11 @@ def run_tensor_core(
 
 def _generate(e: Emitter, layout: Layout, core: Core) -> None:
     tiles = Tiles(e, layout, core.operands, core.sums)
-    unit = Unit(e, tiles, core)
+    unit = Passes(e, tiles, core)
     tiles.for_each(lambda start: e.loop(0, unit.terms, partial(_add_block, unit), start, step=unit.block))
 
 
-def _add_block(unit: Unit, first: Value, *totals: Value) -> list[Value]:
+def _add_block(unit: Passes, first: Value, *totals: Value) -> list[Value]:
     core = unit.core
     if core.block_sum != "aligned":
         return unaligned.add_block(unit, first, totals)

@@ -9,7 +9,7 @@ from operator import add, mul
 from fakelowp.kernels import operations
 from fakelowp.kernels.emitter import F32, F64, Value, Values
 from fakelowp.kernels.rounding import binade, half_away, reciprocal_of_power, round_to
-from fakelowp.kernels.tensor_cores.unit import Span, Unit, power_of, weight_of, without_specials
+from fakelowp.kernels.tensor_cores.passes import Passes, Span, power_of, weight_of, without_specials
 from fakelowp.profiles.formats import FORMATS
 
 _ABOVE_ANY_PRODUCT = 2.0**600
@@ -33,7 +33,7 @@ def half_up(x: Value) -> Value:
     return floor(x + 0.5)
 
 
-def add_block(unit: Unit, first: Value, totals: Values, largest: list[list[Value]]) -> list[Value]:
+def add_block(unit: Passes, first: Value, totals: Values, largest: list[list[Value]]) -> list[Value]:
     """The products are aligned in the type of their `largest` powers."""
     core = unit.core
     # With one fused group, the total takes part in the products' own alignment.
@@ -62,7 +62,7 @@ def add_block(unit: Unit, first: Value, totals: Values, largest: list[list[Value
     return unit.in_phases(one_pass, totals)
 
 
-def _counts_in_float32(unit: Unit, span: Span, scales: Values, phase: Value | None) -> list[Value]:
+def _counts_in_float32(unit: Passes, span: Span, scales: Values, phase: Value | None) -> list[Value]:
     """A long group is taken in pieces, each of which an int32 can count."""
     narrow = [scale.at_most(2.0**100).cast("fptrunc", F32) for scale in scales]
     start, stop, step = span
@@ -74,12 +74,12 @@ def _counts_in_float32(unit: Unit, span: Span, scales: Values, phase: Value | No
     return unit.e.loop(start, stop, piece, unit.filled(F64), step=unit.room * step)
 
 
-def add_sixteens(unit: Unit, first: Value, totals: Values) -> list[Value]:
+def add_sixteens(unit: Passes, first: Value, totals: Values) -> list[Value]:
     groups = [_sixteen(unit, first + offset) for offset in range(0, unit.core.unrolled, 16)]
     return _joined(unit, first, totals, groups, first)
 
 
-def _sixteen(unit: Unit, first: Value) -> Group:
+def _sixteen(unit: Passes, first: Value) -> Group:
     """An exact sum, which is aligned by the exponents of its scales alone."""
 
     def body(rows: Values, columns: Values, carried: Values) -> Values:
@@ -99,14 +99,14 @@ def _sixteen(unit: Unit, first: Value) -> Group:
     )
 
 
-def _total(unit: Unit, total: Value) -> tuple[Value, Value]:
+def _total(unit: Passes, total: Value) -> tuple[Value, Value]:
     """The total in float64, and the power at which it has the block aligned."""
     total = without_specials(total.widened()) if unit.core.products == "phased" else total.widened()
     power = power_of(total, unit.core.sums.format.smallest_normal)
     return total, power * (unit.steps / unit.join_steps) if unit.core.join == "fused" else power
 
 
-def _joined(unit: Unit, first: Value, totals: Values, groups: list[Group], number: Value) -> list[Value]:
+def _joined(unit: Passes, first: Value, totals: Values, groups: list[Group], number: Value) -> list[Value]:
     negatives: list[Value | None] = [None] * unit.tiles.vectors
     if unit.core.alignment == "complement":
         negatives = [*unit.negatives(first)]
@@ -118,7 +118,7 @@ def _joined(unit: Unit, first: Value, totals: Values, groups: list[Group], numbe
     return results
 
 
-def _join(unit: Unit, total: Value, powers: Values, sums: Values, negatives: Value | None) -> Value:
+def _join(unit: Passes, total: Value, powers: Values, sums: Values, negatives: Value | None) -> Value:
     core, (c, own) = unit.core, _total(unit, total)
     most = reduce(Value.at_least, powers).widened()
     fine, coarse = reciprocal_of_power(unit.steps), reciprocal_of_power(unit.join_steps)
@@ -158,7 +158,7 @@ def _join(unit: Unit, total: Value, powers: Values, sums: Values, negatives: Val
     return rounded(unit, snapped(exact, lead * (coarse * 2.0**-7), floor))
 
 
-def rounded(unit: Unit, exact: Value) -> Value:
+def rounded(unit: Passes, exact: Value) -> Value:
     sums, kept, bits = unit.core.sums, unit.core.sums.format, unit.core.kept_bits
     if bits < min(kept.mantissa_bits, 23):
         kept = replace(kept, name=f"{kept}/{bits}", mantissa_bits=bits)

@@ -8,7 +8,7 @@ from operator import add
 from fakelowp.kernels.emitter import F32, F64, I32, Value, Values
 from fakelowp.kernels.rounding import binade, half_away, reciprocal_of_power
 from fakelowp.kernels.tensor_cores.aligned import floor, half_up, rounded, snapped
-from fakelowp.kernels.tensor_cores.unit import ORDINARY, Unit, larger, weight_of
+from fakelowp.kernels.tensor_cores.passes import ORDINARY, Passes, larger, weight_of
 from fakelowp.profiles import Arithmetic
 from fakelowp.profiles.formats import FP32
 
@@ -37,7 +37,7 @@ def _narrow(*values: Value) -> list[Value]:
 
 
 def add_block(
-    unit: Unit, first: Value, totals: Values, largest: list[list[Value]], in_float64: Callable[[], Values]
+    unit: Passes, first: Value, totals: Values, largest: list[list[Value]], in_float64: Callable[[], Values]
 ) -> list[Value]:
     """`in_float64` takes over near the limits of float32 and int32."""
     if unit.core.join == "fused":
@@ -57,7 +57,7 @@ def add_block(
     return unit.e.branch(is_extreme, in_float64, partial(unit.in_phases, one_pass, totals), rare=True)
 
 
-def _fused(unit: Unit, first: Value, totals: Values, largest: Values) -> tuple[list[Value], Value]:
+def _fused(unit: Passes, first: Value, totals: Values, largest: Values) -> tuple[list[Value], Value]:
     """The results, and whether any cannot be trusted."""
     steps, share, lowest = _narrow(
         unit.steps, unit.steps / unit.join_steps, unit.lowest.at_least(1 / ORDINARY)
@@ -90,7 +90,7 @@ def _toward_zero(whole: Value, nearest: Value) -> Value:
     return (nearest.bits + overshot.cast("sext", I32)).as_float()
 
 
-def _floored(unit: Unit, total: Value, groups: Sequence[Values]) -> Value:
+def _floored(unit: Passes, total: Value, groups: Sequence[Values]) -> Value:
     ((power, count),), (steps, join_steps) = groups, _narrow(unit.steps, unit.join_steps)
     scale = reciprocal_of_power(power.at_least(binade(total))) * join_steps
     block = floor(count.cast("sitofp", F64) * (power * scale * (reciprocal_of_power(steps) * 2**8)).widened())
@@ -99,7 +99,7 @@ def _floored(unit: Unit, total: Value, groups: Sequence[Values]) -> Value:
     return rounded(unit, snapped(exact, quantum, floor)) * (reciprocal_of_power(scale) * 2.0**-8)
 
 
-def _nearest(unit: Unit, total: Value, groups: Sequence[Values]) -> Value:
+def _nearest(unit: Passes, total: Value, groups: Sequence[Values]) -> Value:
     steps, join_steps = _narrow(unit.steps, unit.join_steps)
     scale = reciprocal_of_power(reduce(larger, (power for power, _ in groups), binade(total))) * join_steps
     c, to_steps = half_away(total * scale), scale * reciprocal_of_power(steps)

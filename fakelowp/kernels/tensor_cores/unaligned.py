@@ -7,10 +7,10 @@ from operator import or_
 from fakelowp.kernels import operations
 from fakelowp.kernels.emitter import Value, Values
 from fakelowp.kernels.rounding import round_to
-from fakelowp.kernels.tensor_cores.unit import Unit
+from fakelowp.kernels.tensor_cores.passes import Passes
 
 
-def add_block(unit: Unit, first: Value, totals: Values) -> list[Value]:
+def add_block(unit: Passes, first: Value, totals: Values) -> list[Value]:
     core, sums, results = unit.core, unit.core.sums, []
     # A row's two vectors go side by side, since each step waits on the last.
     terms = (unit.tiles.factors(first + k, padded=True) for k in range(core.unrolled))

@@ -7,8 +7,8 @@ import numpy as np
 from fakelowp.errors import Unsupported
 from fakelowp.graph.builder import Builder
 from fakelowp.operators.bodies import part, reshaped
-from fakelowp.operators.fused.attentions import ATTENTION, self_attention
-from fakelowp.operators.fused.layers import DATA, INDEX, SUMS, UNKNOWN_SHAPE, fused
+from fakelowp.operators.fused.records.attentions import ATTENTION, self_attention
+from fakelowp.operators.fused.records.layers import DATA, INDEX, SUMS, UNKNOWN_SHAPE, fused
 from fakelowp.operators.quantised.records import (
     CODES,
     EXACT,

@@ -9,7 +9,7 @@ import numpy as np
 from fakelowp.errors import Error, Unsupported
 from fakelowp.graph.builder import Builder
 from fakelowp.operators.bodies import part
-from fakelowp.operators.fused.layers import DATA, INDEX, SUMS, UNKNOWN_SHAPE, biased, fused
+from fakelowp.operators.fused.records.layers import DATA, INDEX, SUMS, UNKNOWN_SHAPE, biased, fused
 
 
 def _by_head(b: Builder, x: str, heads: int) -> str:

@@ -60,7 +60,7 @@ def without_specials(x: Value) -> Value:
     return x.is_nan().select(1.5 * 2.0**128, x.at_most(2.0**128).at_least(-(2.0**128)))
 
 
-class Unit:
+class Passes:
     def __init__(self, e: Emitter, tiles: Tiles, core: Core) -> None:
         self.e, self.tiles, self.core = e, tiles, core
         self.terms, self.block, self.room, self.fidelity, self._scale_span, powers = e.arguments(6)
