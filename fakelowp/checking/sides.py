@@ -57,8 +57,8 @@ def examine(
     try:
         for is_against, side, its_graph in sides:  # noqa: B007 - the handler reads is_against
             require_support(side, its_graph)
-        for is_against, side, its_graph in sides:
-            results[is_against] = _run(finding, side, its_graph, input_is_sound=bool(results))
+        for is_against, side, its_graph in sides:  # while the first program lives, the second has its plan
+            results[is_against], _program = _run(finding, side, its_graph, input_is_sound=bool(results))
     except (Unsupported, BackendFailure) as error:
         got = {"actual": results.get(False), "expected": results.get(True)}
         finding = replace(finding, blames_against=is_against, message=str(error), **got)  # type: ignore[arg-type]
@@ -94,7 +94,7 @@ def _require_something_to_check(plain: Graph, backend: Backend, against: Backend
         )
 
 
-def _run(finding: Result, backend: Backend, graph: Graph, input_is_sound: bool) -> Outputs:
+def _run(finding: Result, backend: Backend, graph: Graph, input_is_sound: bool) -> tuple[Outputs, Compiled]:
     try:
         program = Compiled(backend, graph)
         require_work(backend, program.placement)
@@ -107,7 +107,7 @@ def _run(finding: Result, backend: Backend, graph: Graph, input_is_sound: bool) 
         if input_is_sound and isinstance(backend, ProfileBackend):
             raise BackendFailure(str(error)) from error
         raise
-    return outputs
+    return outputs, program
 
 
 def _drop_untouched_gradients(actual: Tensors, expected: Tensors, graph: Graph) -> None:

@@ -80,7 +80,7 @@ class Node:
 
     def has(self, traits: Trait) -> bool:
         """Whether its operator has any of these."""
-        return bool(self.operator.traits.value & traits.value)
+        return bool(self.operator.traits._value_ & traits._value_)  # `&` and `value` are slow
 
     @property
     def is_built_in(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from fakelowp.records import Trait
 Kinds = tuple[tuple[np.dtype, tuple[int, ...]], ...]  # the dtype and shape of each feed
 
 REMEMBERED_KINDS = 64
+# The two engines of a check run one plan, so that its bodies are expanded once.
+_in_use = WeakValueDictionary[Hashable, Plan]()
 
 
 class PlannedProgram:
@@ -72,7 +75,9 @@ class PlannedProgram:
             dtypes = [type.dtype for type in (graph.types if self.is_custom else graph.inputs).values()]
             key = (*dtypes, *[(node.op, node.inputs, node.outputs) for node in graph.nodes])
             if key not in self._plans:
-                self._plans[key] = plan = resolve_as_is(graph, self.profile)
+                shared = self.graph, id(self.profile), kinds
+                plan = _in_use.get(shared) or resolve_as_is(graph, self.profile)
+                self._plans[key] = _in_use[shared] = plan
                 roundings = (each for step in plan.steps for each in (*step.reads, step.writes) if each)
                 formats = [step.arithmetic.format for step in plan.steps if step.computes]
                 self.is_narrow |= any(step.arithmetic.unquantised for step in plan.steps) or any(
