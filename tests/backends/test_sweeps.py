@@ -77,9 +77,8 @@ def test_a_plug_ins_failure_shows_its_case_and_a_command_that_replays_it(faulty_
 
 def test_the_table_is_generated(tmp_path):
     real_backend("onnxruntime")
-    options = "Relu Logit --backend onnxruntime --examples 3 --keep . --output table.md"
-    subprocess.run(
-        [sys.executable, ROOT / "scripts/backend-table", *options.split()], cwd=tmp_path, check=True
-    )
-    assert "| Logit | – |\n| Relu | 3 pass |" in (tmp_path / "table.md").read_text()
+    options = "Relu Logit --backend onnxruntime --examples 3 --keep ."
+    command = [sys.executable, ROOT / "scripts/backend-table", *options.split()]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert "| Logit | 3 unsupported |\n| Relu | 3 pass |" in printed
     assert json.loads((tmp_path / "onnxruntime-3-0.json").read_text())["examples"] == 6

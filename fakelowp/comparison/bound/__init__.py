@@ -1,4 +1,4 @@
-"""The `bound` criterion: the values that the claimed precisions allow. docs/bound.md derives them."""
+"""The `bound` criterion: the values that the claimed precisions allow. docs/criteria.md derives them."""
 
 from fakelowp.comparison.bound.judgement import judge
 

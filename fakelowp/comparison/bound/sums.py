@@ -161,7 +161,7 @@ def _with_products_rounded(product: Precision, terms: Terms) -> Terms:
 
 
 def _error_and_reach(claim: Claim, terms: Terms) -> tuple[Array, list[Array]]:
-    """The error of the additions, and how far up and down a partial sum can go. See docs/bound.md."""
+    """The error of the additions, and how far up and down a partial sum can go. See docs/criteria.md."""
     arithmetic, n = claim.arithmetic, terms.count
     unit, tiny = claim.accumulator.unit, claim.accumulator.tiny
     if arithmetic.alignment_bits:

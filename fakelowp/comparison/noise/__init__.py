@@ -1,4 +1,4 @@
-"""The `noise` criterion: the error that the claimed precisions are likely to give. See docs/noise.md."""
+"""The `noise` criterion: the error that the claimed precisions are likely to give. See docs/criteria.md."""
 
 from fakelowp.comparison.noise.judgement import Noise
 

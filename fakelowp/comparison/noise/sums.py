@@ -1,4 +1,4 @@
-"""How far a sum is likely to be off, in any order. docs/noise.md gives the reasons."""
+"""How far a sum is likely to be off, in any order. docs/criteria.md gives the reasons."""
 
 from typing import NamedTuple
 
