@@ -9,7 +9,7 @@ from typing import Any
 
 from fakelowp.deadlines import outside_deadline
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 _HOMES = {
     "Backend": "fakelowp.backends.protocol",

@@ -98,10 +98,8 @@ def _chain(net: NetDef, start: int, types: Sequence[str]) -> list[int] | None:
             return None
         chain += readers
     # The fused operator runs in the first one's place, so nothing in between may matter to it.
-    members, between = (
-        [net.op[i] for i in chain[1:]],
-        [net.op[i] for i in range(start, chain[-1]) if i not in chain],
-    )
+    members = [net.op[i] for i in chain[1:]]
+    between = [net.op[i] for i in range(start, chain[-1]) if i not in chain]
     needed, made = {name for op in members for name in op.input}, set(members[-1].output)
     is_hindered = any(needed & set(op.output) or made & {*op.input, *op.output} for op in between)
     axis = Arguments(net.op[start]).integer("axis", 1)

@@ -26,10 +26,8 @@ def write_reproducer(dump: Dump, folder: Path) -> None:
         return
     format = dict(Spec.parse(side.name).options).get("format")
     graph = convert(dump.graph, parse_format(format).dtype) if format else dump.graph  # type: ignore[arg-type]
-    arrays, stems = (
-        declared_feeds(graph, dump.feeds),
-        ("actual", "expected")[:: -1 if dump.blames_against else 1],
-    )
+    arrays = declared_feeds(graph, dump.feeds)
+    stems = ("actual", "expected")[:: -1 if dump.blames_against else 1]
     case: dict[str, Any] = {
         "runtime": name,
         "settings": side.versions,

@@ -13,17 +13,8 @@ from fakelowp.records import OPERATORS, Trait, record_of
 
 _POWERS = tuple(2**exponent for exponent in range(1, 11))
 _OPERAND_FORMATS = (
-    *(
-        "format",
-        "e4m3",
-        "e5m2",
-        "e4m3fnuz",
-        "e5m2fnuz",
-        "e4m3@tensor",
-        "e4m3@row",
-        "e4m3@128",
-        "e4m3@128x128",
-    ),
+    *("format", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"),
+    *("e4m3@tensor", "e4m3@row", "e4m3@128", "e4m3@128x128"),
     *("mxfp8", "mxfp4", "nvfp4", "int8@row", "int4@32", "uint4@128"),
 )
 # These knobs are tried only where the profile has what they change. Another unit is tried as a profile.

@@ -69,10 +69,8 @@ class ChangeSearch:
 
     def closest(self) -> tuple[Changes, int] | None:
         """A single change that reproduces the case and most other runs, and more than the base does."""
-        best, most = (
-            None,
-            max(count_reproduced(self._program(()), self.sample[1:]), len(self.sample) * 4 // 5),
-        )
+        best = None
+        most = max(count_reproduced(self._program(()), self.sample[1:]), len(self.sample) * 4 // 5)
         for changes in self._fitting_the_case[:_CLOSEST_TO_WEIGH]:
             if (count := count_reproduced(self._program(changes), self.sample[1:])) > most:
                 best, most = changes, count

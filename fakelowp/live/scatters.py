@@ -43,10 +43,8 @@ def _scatter(
     include_self: bool = True,
 ) -> Any:
     source = source if isinstance(source, Tensor) else torch.full(index.shape, source, dtype=x.dtype)
-    terms, multiplies = (
-        torch.atleast_1d(source)[tuple(map(slice, index.shape))],
-        reduce in ("prod", "multiply"),
-    )
+    terms = torch.atleast_1d(source)[tuple(map(slice, index.shape))]
+    multiplies = reduce in ("prod", "multiply")
     places = places_of(x).gather(dim, index)
     start = x if include_self else x.scatter(dim, index, int(multiplies))
     total = accumulated(start, places, terms, torch.mul if multiplies else torch.add)

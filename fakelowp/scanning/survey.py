@@ -119,12 +119,10 @@ def _side_by_side(stepper: Stepper, wide: Tensors, narrow: Tensors, result: Surv
 
 def _record(trial: Trial, wide: Tensors, narrow: list[np.ndarray], result: Survey) -> None:
     """`narrow` has the node's steps and results when the whole model follows the profile."""
-    node, format, errors, event = (
-        trial.node,
-        trial.arithmetic.format,
-        result.tensor_errors,
-        Diagnosis(trial).event(),
-    )
+    node = trial.node
+    format = trial.arithmetic.format
+    errors = result.tensor_errors
+    event = Diagnosis(trial).event()
     inherited = max((errors.get(name, 0.0) for name in node.inputs), default=0.0)
     reached = bool(trial.codes) or any(
         (np.abs(plain(x)) >= format.largest).any() for x in narrow if is_float(x)
@@ -134,10 +132,8 @@ def _record(trial: Trial, wide: Tensors, narrow: list[np.ndarray], result: Surve
     if suspect.severity > earlier.severity:
         result.suspects[node] = replace(suspect, position=earlier.position)
     error, span = max(errors[name] for name in trial.true), Span.around(map(Span.of, trial.true.values()))
-    is_narrow, peak = (
-        format.is_narrow or trial.quantises or bool(trial.arithmetic.unquantised),
-        _peak(trial, wide, event),
-    )
+    is_narrow = format.is_narrow or trial.quantises or bool(trial.arithmetic.unquantised)
+    peak = _peak(trial, wide, event)
     figures = NodeFigures(node.name, node.op, is_narrow, error, trial.error, span, peak)
     result.nodes[node.name] = figures.merged(result.nodes.get(node.name, figures))
     if trial.is_activation:

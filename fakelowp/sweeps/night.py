@@ -35,7 +35,7 @@ def _now() -> str:
 
 
 class NightRun:
-    """The caller locks the plan with `Store.turn`, so that two runs of it cannot overlap."""
+    """The caller locks the plan with `Store.lock`, so that two runs of it cannot overlap."""
 
     def __init__(self, plan: SweepPlan, store: Store, workers: Workers | None, progress: Progress) -> None:
         self._plan, self._store, self._workers, self._progress = plan, store, workers, progress

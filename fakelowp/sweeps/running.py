@@ -34,7 +34,7 @@ def sweep(
     with (
         _folder(out) as folder,
         open_store(folder, create=True) as store,
-        store.turn(plan.key, progress.say),
+        store.lock(plan.key, progress.say),
         start_workers(jobs, scheduler, progress.say) as workers,
     ):
         run = NightRun(plan, store, workers, progress)

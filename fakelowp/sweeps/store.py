@@ -107,7 +107,7 @@ class Store:
             self._connection.rollback()
 
     @contextmanager
-    def turn(self, key: str, say: Callable[[str], None]) -> Iterator[None]:
+    def lock(self, key: str, say: Callable[[str], None]) -> Iterator[None]:
         """Waits until no other process runs this plan here. The lock dies with its process."""
         with closing(sqlite3.connect(self.path.with_name(f".lock-{key}"), 0.5, isolation_level=None)) as lock:
             waiting = False

@@ -15,8 +15,8 @@ _BY_GRAVITY = (
     "subnormals",
     "sign of zero",
 )
-WRONG_SHAPE, LARGE_ERROR, LAST_BITS, NOT_FINITE = _BY_GRAVITY[:4]
-_LAST_BITS = 3
+WRONG_SHAPE, LARGE_ERROR, LAST_BITS, NOT_FINITE, _SUBNORMALS, _SIGN_OF_ZERO = _BY_GRAVITY
+_FEW_BITS = 3
 
 
 def symptom(finding: Result) -> str:
@@ -24,8 +24,8 @@ def symptom(finding: Result) -> str:
     if finding.verdict != Verdict.WRONG_ANSWER or comparison is None:
         return f"{finding.verdict}: {complaint(finding)}"
     if comparison.problems:
-        return _BY_GRAVITY[0]
-    return _BY_GRAVITY[min(_gravity(tensor) for tensor in comparison.tensors.values() if not tensor.ok)]
+        return WRONG_SHAPE
+    return min((_symptom_of(x) for x in comparison.tensors.values() if not x.ok), key=_BY_GRAVITY.index)
 
 
 def released_symptom(verdict: str, headline: str) -> str:
@@ -33,14 +33,14 @@ def released_symptom(verdict: str, headline: str) -> str:
     return f"{verdict}: {released_complaint(headline)}"
 
 
-def _gravity(tensor: TensorComparison) -> int:
+def _symptom_of(tensor: TensorComparison) -> str:
     if tensor.problem:
-        return 0
+        return WRONG_SHAPE
     format = tensor.format
     actual, expected = (values[tensor.failed] for values in tensor.rounded)
     finite = np.isfinite(actual) & np.isfinite(expected)
     if format is None:
-        return 1 if tensor.absolute.max() > 1 else 2
+        return LARGE_ERROR if tensor.absolute.max() > 1 else LAST_BITS
     ordinary = finite & (np.maximum(np.abs(actual), np.abs(expected)) > format.smallest_normal)
     if ordinary.any():
         # Beside the tensor's largest value, since cancellation makes any error large beside its own.
@@ -48,7 +48,7 @@ def _gravity(tensor: TensorComparison) -> int:
         scale = np.abs(right[np.isfinite(right)]).max()
         with np.errstate(over="ignore"):
             error = np.abs(actual[ordinary] - expected[ordinary]).max()
-        return 1 if error > scale * 2.0 ** min(_LAST_BITS - format.mantissa_bits, -1) else 2
+        return LARGE_ERROR if error > scale * 2.0 ** min(_FEW_BITS - format.mantissa_bits, -1) else LAST_BITS
     if not finite.all():
-        return 3
-    return 4 if (actual != expected).any() else 5
+        return NOT_FINITE
+    return _SUBNORMALS if (actual != expected).any() else _SIGN_OF_ZERO

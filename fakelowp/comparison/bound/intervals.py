@@ -151,10 +151,8 @@ class Interval:
     def __truediv__(self, other: "Interval") -> "Interval":
         b = other.closed()
         ranged = b.lower < b.upper  # a range that ends at zero stays on its own side
-        low, high = (
-            np.where(ranged & (b.lower == 0), 0.0, b.lower),
-            np.where(ranged & (b.upper == 0), -0.0, b.upper),
-        )
+        low = np.where(ranged & (b.lower == 0), 0.0, b.lower)
+        high = np.where(ranged & (b.upper == 0), -0.0, b.upper)
         crosses = (low < 0) & (high > 0)
         inverse = between(np.where(crosses, -np.inf, 1 / high), np.where(crosses, np.inf, 1 / low), b.flags)
         return self * b.unless_empty(inverse)

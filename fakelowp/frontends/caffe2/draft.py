@@ -161,10 +161,8 @@ class Site:
             self.draft.constants.get(name, np.array(otherwise)).item()
             for name, otherwise in zip(parameter_names(like), (1, 0), strict=True)
         ]
-        scale, zero_point = (
-            self.arguments.number("Y_scale", old[0]),
-            self.arguments.integer("Y_zero_point", old[1]),
-        )
+        scale = self.arguments.number("Y_scale", old[0])
+        zero_point = self.arguments.integer("Y_zero_point", old[1])
         self.draft.constants.update(parameter_tensors(self.outputs[0], *self.grid or (scale, zero_point)))
         return parameter_names(self.outputs[0])
 

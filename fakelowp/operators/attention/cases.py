@@ -22,9 +22,8 @@ def _small_sizes(s: Sketch) -> tuple[int, ...]:
 
 @cases("Attention")
 def _attention(s: Sketch) -> Drawn:
-    batch, heads, query_heads, keys, width, queries, value_width = (_real_sizes if s.room else _small_sizes)(
-        s
-    )
+    sizes = _real_sizes if s.room else _small_sizes
+    batch, heads, query_heads, keys, width, queries, value_width = sizes(s)
     flat = s.rarely("heads are flattened", 3)
 
     def shape(heads: int, length: int, width: int) -> tuple[int, ...]:

@@ -79,10 +79,8 @@ def _loss(op: str, s: Sketch) -> None:
     batch, classes, *rest = s.sizes({"classes": (1000, 4096, 32000)}, batch=9, classes=33, length=3)[
         : s.pick("rank", (2, 3))
     ]
-    x, labels = (
-        s.data("x", (batch, classes, *rest)),
-        s.feed("labels", s.integers("labels", (batch, *rest), classes)),
-    )
+    x = s.data("x", (batch, classes, *rest))
+    labels = s.feed("labels", s.integers("labels", (batch, *rest), classes))
     weights = s.weight("weights", np.abs(s.values("weights", (classes,)))) if s.rarely("weighted") else None
     s.add(
         op,
@@ -107,10 +105,8 @@ def _rotary(op: str, s: Sketch) -> None:
     )
     flat, turned = s.rarely("heads are flattened"), s.pick("turned", (None, None, 2))
     x = s.data("x", (batch, length, heads * 2 * half) if flat else (batch, heads, length, 2 * half))
-    tables, places = (
-        rotations(s, max(length + 8, 16), turned or 2 * half),
-        s.feed("places", s.integers("places", (batch, length), 16)),
-    )
+    tables = rotations(s, max(length + 8, 16), turned or 2 * half)
+    places = s.feed("places", s.integers("places", (batch, length), 16))
     if "." in op and s.rarely("has an offset", 3):
         places = s.feed("offset", s.integers("offset", (1,), 8))
     how: dict[str, Any] = {

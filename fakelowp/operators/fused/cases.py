@@ -122,14 +122,10 @@ def _attention(name: str, s: Sketch) -> Any:
     how = {"num_heads": heads, **s.attributes(unidirectional=(None, 1), scale=(None, None, 0.3))}
     mask, bias = _mask(s, batch, past + length), s.addend("b", (3 * width,))
     if name == "QAttention":
-        (x_scale, x_zero), (w_scale, w_zero) = (
-            grid(s, "x", "uint8", scale=2**-7),
-            grid(s, "w", "uint8", scale=2**-10),
-        )
-        x, w = (
-            s.feed("x", codes(s, "x", (batch, length, width), "uint8")),
-            s.weight("w", codes(s, "w", (width, 3 * width), "uint8")),
-        )
+        x_scale, x_zero = grid(s, "x", "uint8", scale=2**-7)
+        w_scale, w_zero = grid(s, "w", "uint8", scale=2**-10)
+        x = s.feed("x", codes(s, "x", (batch, length, width), "uint8"))
+        w = s.weight("w", codes(s, "w", (width, 3 * width), "uint8"))
         pasts = s.data("past", (2, batch, heads, past, size)) if past else None
         return [x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, pasts], how | {"also": ("present",)}
     x, scores = s.data("x", (batch, length, width)), None
@@ -190,12 +186,10 @@ def _blocks(s: Sketch, rows: int, blocks: int, bits: int) -> list[Drawn | None]:
 
 @_case("MatMulNBits")
 def _matmul_bits(name: str, s: Sketch) -> Any:
-    x, columns, bits, block = (
-        _tokens(s),
-        s.size("columns", most=17),
-        s.pick("bits", (4, 4, 8)),
-        s.pick("block", (16, 32)),
-    )
+    x = _tokens(s)
+    columns = s.size("columns", most=17)
+    bits = s.pick("bits", (4, 4, 8))
+    block = s.pick("block", (16, 32))
     blocks = -(-x.shape[2] // block)
     w = s.constant("w", codes(s, "w", (columns, blocks, block * bits // 8), "uint8"))
     inputs = [x, w, *_blocks(s, columns, blocks, bits), None, _maybe(s, "b", columns)]
@@ -216,10 +210,8 @@ def _gather_blocks(name: str, s: Sketch) -> Any:
 @_case("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QGemm")
 def _integer_matmul(name: str, s: Sketch) -> Any:
     rows, terms, columns = s.sizes(rows=5, terms=65, columns=9)
-    w, w_grid = (
-        s.weight("w", codes(s, "w", (terms, columns), "uint8")),
-        grid(s, "w", "uint8", (columns,) * s.rarely("by column"), 2**-9),
-    )
+    w = s.weight("w", codes(s, "w", (terms, columns), "uint8"))
+    w_grid = grid(s, "w", "uint8", (columns,) * s.rarely("by column"), 2**-9)
     bias = s.constant(
         "b", s.integers("b", (columns,), 4000) - 2000, np.int32 if name == "QGemm" else np.float32
     )

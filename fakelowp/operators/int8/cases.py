@@ -85,10 +85,8 @@ def _int8_conv(s: Sketch) -> Quantised:
     pad, stride = s.pick("pad", (0, 1)), s.pick("stride", (1, 1, 2))
     kernel = [min(s.pick("kernel", (1, 2, 3)), min(sizes) + 2 * pad)] * 2
     counts = [(size + 2 * pad - kernel[0]) // stride + 1 for size in sizes]
-    x, placement = (
-        codes(s, (batch, group * channels, *sizes), scale),
-        {"pads": (pad,) * 4, "strides": (stride,) * 2},
-    )
+    x = codes(s, (batch, group * channels, *sizes), scale)
+    placement = {"pads": (pad,) * 4, "strides": (stride,) * 2}
     shapes = (group * filters, channels, *kernel), (batch, group * filters, *counts)
     return _product(s, "Int8Conv", x, scale, *shapes, group=group, **placement)
 

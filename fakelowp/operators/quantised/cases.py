@@ -80,10 +80,8 @@ def _product(op: str, s: Sketch) -> None:
     x = s.feed("x", codes(s, "x", shape, x_type))
     if is_conv:
         attributes = any_window(s, x)
-        sizes, result = (
-            (filters, shape[1], *attributes["kernel_shape"]),
-            (shape[0], filters, *counts_of(x, **attributes)),
-        )
+        sizes = (filters, shape[1], *attributes["kernel_shape"])
+        result = (shape[0], filters, *counts_of(x, **attributes))
     else:
         sizes, result = (shape[-1], filters), (*shape[:-1], filters)
     w, by_filter = s.weight("w", codes(s, "w", sizes, w_type)), (filters,) * s.rarely("by filter", 3)

@@ -47,11 +47,9 @@ def _deform_conv(s: Sketch) -> None:
         group=2,
         offset_group=2,
     )
-    stride, pad, taps = (
-        s.pick("stride", (1, 2)),
-        s.pick("pad", range((kernel + 1) // 2)),
-        offset_group * kernel**2,
-    )
+    stride = s.pick("stride", (1, 2))
+    pad = s.pick("pad", range((kernel + 1) // 2))
+    taps = offset_group * kernel**2
     sizes = [(count - 1) * stride + kernel - 2 * pad for count in (rows, columns)]
     inputs = [
         s.data("x", (batch, 4, *sizes)),
@@ -88,10 +86,8 @@ def _roi_align(s: Sketch) -> None:
         spatial_scale=(None, 0.5),
         coordinate_transformation_mode=(None, "output_half_pixel"),
     )
-    inputs, shape = (
-        [x, s.feed("regions", regions), s.feed("images", images)],
-        (len(images), x.shape[1], rows, columns),
-    )
+    inputs = [x, s.feed("regions", regions), s.feed("images", images)]
+    shape = (len(images), x.shape[1], rows, columns)
     s.add("RoiAlign", inputs, shape, output_height=rows, output_width=columns, **how)
 
 

@@ -27,9 +27,7 @@ def _stft(s: Sketch) -> None:
         hop=9,
         more=33,
     )
-    x, window = (
-        s.data("x", (batch, size + more, 1)),
-        s.parameter("window", (size,)) if s.rarely("windowed") else None,
-    )
+    x = s.data("x", (batch, size + more, 1))
+    window = s.parameter("window", (size,)) if s.rarely("windowed") else None
     inputs = [x, s.constant("hop", hop, np.int64), window, s.constant("length", size, np.int64)]
     s.add("STFT", inputs, (), **s.attributes(onesided=(None, 0)))

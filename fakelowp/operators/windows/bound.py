@@ -81,10 +81,8 @@ def max_pool(claim: Claim, x: Interval, storage_order: int, **placement: Any) ->
 
     index = windows.under(element_numbers(x.shape, storage_order), 0).swapaxes(2, 3)
     could_win = real & (taps.upper >= best.lower[..., None])
-    first, last = (
-        np.where(could_win, index, np.inf).min(axis=3),
-        np.where(could_win, index, -np.inf).max(axis=3),
-    )
+    first = np.where(could_win, index, np.inf).min(axis=3)
+    last = np.where(could_win, index, -np.inf).max(axis=3)
     undefined = best.nan | (best.lower == -np.inf)
     indices = also(jumping(between(first, last), best.narrow), undefined, ANYTHING)
     shape = (*x.shape[:2], *windows.counts)

@@ -92,10 +92,8 @@ def max_pool(
     s: Steps, x: Tensor, *, kernel_shape: Sequence[int], storage_order: int, **placement: Any
 ) -> tuple[Tensor, ...]:
     windows = place_windows(x.shape[2:], kernel_shape, **placement)
-    taps, real = (
-        _taps(x, windows, -math.inf),
-        _taps(Tensor.of(np.ones((1, 1, *x.shape[2:]), np.float32)), windows, 0),
-    )
+    taps = _taps(x, windows, -math.inf)
+    real = _taps(Tensor.of(np.ones((1, 1, *x.shape[2:]), np.float32)), windows, 0)
     maxima = _maxima(s, taps, real, range(x.ndim, taps.ndim)).reshape(taps.shape[: x.ndim])
     if not any(s.node.outputs[1:]):
         return (s.result(maxima),)

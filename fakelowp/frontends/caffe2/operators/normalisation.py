@@ -49,10 +49,8 @@ def _spatial_bn(site: Site, x: str, scale: str, bias: str, mean: str, variance: 
         own_variance = site("Sub", squares, site("Mul", own_mean, own_mean))
     else:
         own_mean, own_variance = _moments(site, x, others)
-    momentum, correction = (
-        site.arguments.number("momentum", 0.9),
-        count / (count - 1) if count > 1 else math.inf,
-    )
+    momentum = site.arguments.number("momentum", 0.9)
+    correction = count / (count - 1) if count > 1 else math.inf
     running = (
         site("Add", site("Mul", old, momentum), site("Mul", new, (1 - momentum) * factor))
         for old, new, factor in ((mean, own_mean, 1.0), (variance, own_variance, correction))

@@ -108,10 +108,8 @@ def _loss(site: Site, rows: str, labels: str, *weights: str) -> str:
     counts = site.constant("ones", np.ones(site.shape(counts)), site.dtype(rows)) if is_soft else counts
     for weight in weights:
         counts = site("Mul", counts, site("Reshape", weight, [-1]))
-    total, count = (
-        _total(site, site("Mul", _cross_entropy(site, rows, targets), counts)),
-        _total(site, counts),
-    )
+    total = _total(site, site("Mul", _cross_entropy(site, rows, targets), counts))
+    count = _total(site, counts)
     mean = site("Where", site("Equal", count, 0.0), count, site("Div", total, count))
     return site("Mul", mean, site.arguments.number("scale", 1))
 
