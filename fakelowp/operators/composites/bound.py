@@ -1,9 +1,9 @@
-"""The rule for a determinant."""
+"""Rules for the composites whose bodies would allow too little."""
 
 import numpy as np
 
 from fakelowp.comparison.bound.claims import Claim, rule
-from fakelowp.comparison.bound.intervals import ANYTHING, Interval, also, between
+from fakelowp.comparison.bound.intervals import ANYTHING, Interval, also, between, jumping
 
 
 @rule("Det")
@@ -18,3 +18,16 @@ def eliminate(claim: Claim, x: Interval) -> Interval:
     error = volume * (more / (lengths + more)).sum(-1) + size * claim.inner.tiny * reach
     overflows = x.nan.any((-2, -1)) | ~(reach < claim.inner.largest)
     return also(between(y - error, y + error, scale=volume), overflows, ANYTHING)
+
+
+@rule("Hardmax")
+def hardmax(claim: Claim, x: Interval, *, axis: int) -> Interval:
+    """ONNX does not say which element of a row with NaN is the maximum, or that any is."""
+    x = x.closed()
+    undefined = x.nan.any(axis, keepdims=True)
+    could_win = undefined | (x.upper >= x.lower.max(axis, keepdims=True, initial=-np.inf))
+    is_first = could_win & (could_win.cumsum(axis) == 1)
+    is_tie = ((x.lower == x.upper) | ~could_win).all(axis, keepdims=True)
+    is_certain = ~undefined & (is_tie | (could_win.sum(axis, keepdims=True) == 1))
+    y = between(is_certain & is_first, np.where(is_certain, is_first, could_win))
+    return jumping(y, undefined | (x.narrow | ~could_win).all(axis, keepdims=True))

@@ -249,3 +249,9 @@ def test_a_custom_operator_has_no_bound():
 def test_a_cast_to_integers_is_free_only_out_of_range(code, dtype):
     graph, feeds = one_node("Cast", [2.7, 2.7, 1000], to=code)
     assert judge(graph, feeds, {"y": np.array([2, 3, 5], dtype)})["y"].ok.tolist() == [True, False, True]
+
+
+def test_hardmax_of_a_row_with_nan_is_undefined_and_other_rows_are_not():
+    x = half([[1, np.nan, 2], [3, 3, 1]])
+    assert verdict(half([[0, 0, 0], [1, 0, 0]]), "Hardmax", x) == "pass"
+    assert verdict(half([[0, 1, 0], [0, 1, 0]]), "Hardmax", x) == "fail"
