@@ -79,10 +79,8 @@ def _largest(tensor: TensorComparison) -> list[str]:
 
 
 def _worst_elements(tensor: TensorComparison) -> list[str]:
-    failed = np.flatnonzero(tensor.failed)
-    worst = failed[np.argsort(-tensor.ulps[failed], kind="stable")[:WORST_ELEMENTS]]
     rows = [["index", "actual", "bits", "expected", "bits", "ULP"] + ["allowed"] * bool(tensor.interval)]
-    for flat in worst:
+    for flat in tensor.worst[:WORST_ELEMENTS]:
         index = np.unravel_index(flat, tensor.actual.shape)
         row = [
             str(list(map(int, index))),

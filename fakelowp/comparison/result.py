@@ -171,6 +171,7 @@ class Comparison:
         outputs = {
             name: {"ok": tensor.ok, "ulp_format": str(tensor.format) if tensor.format else None}
             | {figure: getattr(Comparison(self.criterion, {name: tensor}), figure) for figure in figures[:-1]}
+            | ({} if tensor.ok or tensor.problem else {"worst": int(tensor.worst[0])})
             for name, tensor in self.tensors.items()
         }
         return {figure: getattr(self, figure) for figure in figures} | {"outputs": outputs}

@@ -128,6 +128,12 @@ class TensorComparison:
             return ~identical(*self.rounded)
         return self.ulps > criterion.ulps
 
+    @cached_property
+    def worst(self) -> np.ndarray:
+        """The row-major places of the elements that fail, the farthest first."""
+        failed = np.flatnonzero(self.failed)
+        return failed[np.argsort(-self.ulps[failed], kind="stable")]
+
     @property
     def undecided(self) -> int:
         return int(np.count_nonzero(self.interval.undecided)) if self.interval else 0

@@ -7,7 +7,6 @@ import numpy as np
 
 from fakelowp.backends.answers import is_answer
 from fakelowp.backends.loading import is_safe_from_data
-from fakelowp.comparison.tensor import identical
 from fakelowp.dumps.record import Dump
 from fakelowp.graph import Node
 from fakelowp.printing import one_line
@@ -35,29 +34,30 @@ def describe_case(dump: Dump) -> list[str]:
 
 
 def _outcome(dump: Dump) -> list[str]:
-    """The first output that failed. Of a long one, the element that is farthest off."""
+    """The first output that failed. Of a long one, its worst element."""
     sides = (dump.expected, dump.actual) if dump.blames_against else (dump.actual, dump.expected)
     got, expected = (side or {} for side in sides)
-    figures = dump.figures.get("outputs")
-    passed = (
-        [name for name, each in figures.items() if isinstance(each, dict) and each.get("ok")]
-        if isinstance(figures, dict)
-        else []
-    )
-    name = next((name for name in expected if name not in passed), None)
+    name = next((name for name in expected if not _figure(dump, name, "ok")), None)
     if name is None:
         return []
     pair = {label: side[name] for label, side in (("got", got), ("expected", expected)) if name in side}
-    if len({array.shape for array in pair.values()}) < len(pair) and expected[name].size > _MOST_VALUES:
-        with np.errstate(all="ignore"):
-            a, b = (array.astype(np.float64) for array in pair.values())
-            distance = np.where(identical(a, b), -1, np.nan_to_num(np.abs(a - b), nan=np.inf))
-        at = [*map(int, np.unravel_index(distance.argmax(), a.shape))]
+    worst, size = _figure(dump, name, "worst"), expected[name].size
+    is_alike = len({array.shape for array in pair.values()}) < len(pair)
+    if is_alike and size > _MOST_VALUES and isinstance(worst, int) and 0 <= worst < size:
+        at = [*map(int, np.unravel_index(worst, expected[name].shape))]
         return [
             f"{label} {name}{at} = {_value_text(x[*at])}, in {x.dtype}{list(x.shape)}"
             for label, x in pair.items()
         ]
     return [f"{label} {name}: {_tensor_text(array)}" for label, array in pair.items()]
+
+
+def _figure(dump: Dump, output: str, key: str) -> object:
+    """None if the dump, which may be old or edited, lacks it."""
+    found: object = dump.figures
+    for each in ("outputs", output, key):
+        found = found.get(each) if isinstance(found, dict) else None
+    return found
 
 
 def node_text(node: Node) -> str:

@@ -9,6 +9,7 @@ import fakelowp
 from fakelowp.backends import load_backend
 from fakelowp.checking import examine, make_dump
 from fakelowp.dumps import write_dump
+from fakelowp.graph.model import single_node
 from fakelowp.strategies import case_at
 from tests.checking.cases import FLUSHING, chain, matmul, mismatch, normal
 
@@ -81,6 +82,13 @@ def test_a_failure_leads_with_its_inputs_got_and_expected():
         "got s",
         "expected s",
     ]
+
+
+def test_the_element_that_it_leads_with_is_one_that_fails():
+    feeds = dict.fromkeys("ab", np.float16([60000, *[1] * 19]))
+    got = np.float16([np.inf, *[2] * 18, 3])  # the overflow is right
+    lines = str(mismatch(single_node("Add", feeds), feeds, actual={"y": got}))
+    assert "got y[19] = 3, in float16[20]" in lines
 
 
 def test_an_explanation_that_says_nothing_is_left_out():
