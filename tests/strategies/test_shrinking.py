@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 
 import fakelowp
-from fakelowp.strategies import case_at
+from fakelowp.strategies import case_at, operators
 from fakelowp.strategies.shrinking import complexity, shrink
 
 
@@ -45,3 +45,10 @@ def test_the_limit_on_tries_holds():
     start = case_at("DLRM", 0, 0)
     assert shrink(start, lambda case: bool(tried.append(case)), results, tries=7) is start
     assert len(tried) == 7
+
+
+def test_the_choices_of_every_operator_can_be_simplified():
+    for operator in operators():
+        for index in range(4):
+            case = case_at(operator, 1, index)
+            assert complexity(shrink(case, lambda _: True, lambda _: {}, 10)) <= complexity(case)

@@ -10,7 +10,7 @@ from fakelowp.strategies.sketch import Sketch, cases
 @cases("DFT")
 def _dft(s: Sketch) -> None:
     batch, size = s.sizes({"batch": (16, 64), "samples": (256, 400, 512, 1024)}, batch=3, samples=65)
-    form: dict[str, Any] = s.pick("form", ({}, {}, {"onesided": 1}, {"inverse": 1}))
+    form: dict[str, Any] = dict.fromkeys(s.pick("form", ((), (), ("onesided",), ("inverse",))), 1)
     x = s.data("x", (batch, size, 1 if "onesided" in form else s.pick("parts", (1, 2))))
     length = (
         s.constant("length", s.size("length", most=65), np.int64) if s.rarely("has a length", 3) else None
